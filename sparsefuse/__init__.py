@@ -4,27 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sparsefuse import data, engines, inference, models, nn, ops
+    from sparsefuse import data, engines, inference, io, models, nn, ops
     from sparsefuse.config import load_config
     from sparsefuse.errors import InputError
+    from sparsefuse.inference.labeller import Labeller, predict
     from sparsefuse.inference.optimize import optimize
     from sparsefuse.models.checkpoint import load
     from sparsefuse.registry import build, register
     from sparsefuse.structures import Points, SparseTensor
 
 __all__ = [
-    "InputError", "Points", "SparseTensor", "build", "data", "engines", "inference", "load", "load_config",
-    "models", "nn", "ops", "optimize", "register",
+    "InputError", "Labeller", "Points", "SparseTensor", "build", "data", "engines", "inference", "io", "load",
+    "load_config", "models", "nn", "ops", "optimize", "predict", "register",
 ]  # fmt: skip
 
 _HOMES = {
     "InputError": "errors",
+    "Labeller": "inference.labeller",
     "Points": "structures",
     "SparseTensor": "structures",
     "build": "registry",
     "load": "models.checkpoint",
     "load_config": "config",
     "optimize": "inference.optimize",
+    "predict": "inference.labeller",
     "register": "registry",
 }
 

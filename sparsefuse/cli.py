@@ -35,9 +35,10 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--amp", action="store_true", help="train in mixed precision")
     train.set_defaults(run=_train)
 
-    test = commands.add_parser("test", help="score a checkpoint on the held-out rooms")
+    test = commands.add_parser("test", help="score a checkpoint on the held-out data")
     test.add_argument("checkpoint")
     test.add_argument("--work-dir", help="where results go (default: a new folder beside the checkpoint)")
+    test.add_argument("--noise", type=float, metavar="SIGMA", help="add Gaussian noise of this deviation to each point")
     test.set_defaults(run=_test)
 
     for command in (train, test):
@@ -49,6 +50,30 @@ def _parser() -> argparse.ArgumentParser:
             metavar="KEY=VALUE",
             help="override config values, such as data.root=/data/s3dis",
         )
+
+    predict = commands.add_parser("predict", help="label scans with a checkpoint")
+    predict.add_argument("checkpoint")
+    predict.add_argument("scans", nargs="+", metavar="SCAN", help="files, or folders of them")
+    predict.add_argument("-o", "--out", help="a file if it ends in a scan's suffix, and otherwise a folder")
+    predict.add_argument("--format", metavar="SUFFIX", help="for a folder: laz, ply and so on (default: each input's)")
+    predict.add_argument("--unit", help="of scans that state none: m, cm, mm, km, ft, us-ft or in (default: m)")
+    predict.add_argument("--votes", type=int, help="passes over each block, with other samples and turns")
+    predict.add_argument("--overlap", type=float, help="of neighbouring blocks, from 0 to 0.9")
+    predict.add_argument("--memory", type=float, default=2.0, metavar="GB", help="for points (default: %(default)s)")
+    predict.add_argument("--class-map", nargs="+", default=[], metavar="CLASS=CODE", help="also set `classification`")
+    predict.add_argument("--overwrite", action="store_true", help="replace outputs that exist, finished or not ours")
+    predict.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    predict.add_argument("--engine", help="replace the engine that the model trained on")
+    predict.set_defaults(run=_predict)
+
+    info = commands.add_parser("info", help="show a scan's fields, extent, density and labels")
+    info.add_argument("scans", nargs="+", metavar="SCAN", help="files, or folders of them")
+    info.set_defaults(run=_info)
+
+    view = commands.add_parser("view", help="open a labelled scan in Open3D")
+    view.add_argument("scan")
+    view.add_argument("--field", default="prediction", help="the labels to colour by (default: %(default)s)")
+    view.set_defaults(run=_view)
 
     doctor = commands.add_parser("doctor", help="check each engine, and say how to mend it")
     doctor.set_defaults(run=_doctor)
@@ -78,7 +103,34 @@ def _test(args: argparse.Namespace) -> None:
     from sparsefuse.training.run import test
 
     _set_up_process()
-    test(args.checkpoint, args.work_dir, parse_options(args.cfg_options))
+    noise = {} if args.noise is None else {"evaluation.noise": args.noise}
+    test(args.checkpoint, args.work_dir, parse_options(args.cfg_options) | noise)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    from sparsefuse.config import parse_options
+    from sparsefuse.inference.files import predict_files
+
+    _set_up_process()
+    options = {key: getattr(args, key) for key in ("device", "votes", "overlap", "unit", "memory", "engine")}
+    class_map = parse_options(args.class_map, "--class-map")
+    predict_files(args.checkpoint, args.scans, args.out, args.format, class_map, args.overwrite, **options)
+
+
+def _info(args: argparse.Namespace) -> None:
+    from rich.console import Console
+
+    from sparsefuse.io import find
+    from sparsefuse.io.summary import summarize
+
+    for file, _ in find(args.scans):
+        Console(soft_wrap=True).print(*summarize(file), sep="\n")
+
+
+def _view(args: argparse.Namespace) -> None:
+    from sparsefuse.inference.viewer import view
+
+    view(args.scan, args.field)
 
 
 def _doctor(args: argparse.Namespace) -> None:

@@ -2,7 +2,7 @@
 
 import ast
 import runpy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
 from importlib import import_module, resources
 from pathlib import Path
@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sparsefuse.errors import InputError, require_positive, unknown
-from sparsefuse.registry import check_arguments, resolve
+from sparsefuse.registry import build, check_arguments, resolve
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,17 @@ class LoaderSettings:
 
 @dataclass(frozen=True)
 class EvaluationSettings:
-    """The `evaluation` section: how blocks cover a room that is scored."""
+    """The `evaluation` section: how held-out data and users' scans are put to the network."""
 
     batch_size: int = 8
     overlap: float = 0.0
+    votes: int = 1
+    noise: float = 0.0
 
     def __post_init__(self) -> None:
-        require_positive(batch_size=self.batch_size)
+        require_positive(batch_size=self.batch_size, votes=self.votes)
+        if not self.noise >= 0:
+            raise InputError(f"the noise is a standard deviation, and cannot be {self.noise}")
         if not 0 <= self.overlap <= 0.9:
             raise InputError(f"evaluation.overlap must be from 0 to 0.9, not {self.overlap}")
 
@@ -54,7 +58,15 @@ _PARTS = {
     "schedule": "schedule",
 }
 _SETTINGS = {"loader": LoaderSettings, "evaluation": EvaluationSettings}
-_DEFAULTS = {"seed": 0, "augment": [], "loader": {}, "evaluation": {}, "trainer": {}}
+_DEFAULTS = {
+    "seed": 0,
+    "init_from": "",
+    "freeze_norms": 0.0,
+    "augment": [],
+    "loader": {},
+    "evaluation": {},
+    "trainer": {},
+}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -68,8 +80,9 @@ def make_config(values: Mapping[str, Any], overrides: Mapping[str, Any] | None =
     try:
         config = OmegaConf.create({**_DEFAULTS, **values})
         for key, value in (overrides or {}).items():
-            is_whole_part = isinstance(value, Mapping) and "type" in value
+            is_whole_part = isinstance(value, Mapping) and ("type" in value or key == "data.classes")
             OmegaConf.update(config, key, str(value) if isinstance(value, Path) else value, merge=not is_whole_part)
+        _fill_in(config)
         _check(as_dict(config))
     except OmegaConfBaseException as error:
         raise InputError(f"config key '{error.full_key}': {str(error).splitlines()[0]}") from None
@@ -85,13 +98,13 @@ def as_source(config: DictConfig) -> str:
     return "".join(f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in as_dict(config).items())
 
 
-def parse_options(options: Iterable[str]) -> dict[str, Any]:
+def parse_options(options: Iterable[str], flag: str = "--cfg-options") -> dict[str, Any]:
     """`KEY=VALUE` words as overrides. A value is a Python literal, true, false or null, `[a,b]`, or else text."""
     overrides = {}
     for option in options:
         key, equals, text = option.partition("=")
         if not (key and equals):
-            raise InputError(f"--cfg-options takes KEY=VALUE, not '{option}'")
+            raise InputError(f"{flag} takes KEY=VALUE, not '{option}'")
         overrides[key] = _parse_value(text)
     return overrides
 
@@ -139,11 +152,26 @@ def _read(path: Path, heirs: tuple[Path, ...]) -> dict[str, Any]:
 
 
 def _merge(base: Any, child: Any) -> Any:
-    """Dicts merge key by key unless the child says `_delete_=True`; anything else is replaced."""
+    """Dicts merge key by key unless the child says `_delete_=True`; `classes` and anything else is replaced."""
     if not isinstance(child, dict):
         return child
     inherited = base if isinstance(base, dict) and not child.get("_delete_") else {}
+    inherited = {key: value for key, value in inherited.items() if key != "classes" or key not in child}
     return {**inherited, **{key: _merge(inherited.get(key), child[key]) for key in child if key != "_delete_"}}
+
+
+def _fill_in(config: DictConfig) -> None:
+    """Works out a model's `in_channels` and `num_classes` where they are "auto"."""
+    values = as_dict(config)
+    model = values["model"] if isinstance(values.get("model"), dict) else {}
+    if model.get("in_channels") == "auto":
+        config.model.in_channels = build(values.get("preprocess"), kind="preprocessing").channels
+    if model.get("num_classes") == "auto":
+        dataset, arguments = resolve(values.get("data"), "dataset", "data")
+        classes = arguments.get("classes", getattr(dataset, "classes", None))
+        if not isinstance(classes, Sized):
+            raise InputError("model.num_classes is 'auto', but data.classes does not name any")
+        config.model.num_classes = len(classes)
 
 
 def _check(config: dict[str, Any]) -> None:
@@ -152,8 +180,10 @@ def _check(config: dict[str, Any]) -> None:
             resolve(value, _PARTS[key], key)
         elif key not in _DEFAULTS:
             raise unknown("config key", key, [*_PARTS, *_DEFAULTS])
-        elif not isinstance(value, type(_DEFAULTS[key])):
+        elif not isinstance(value, int | float if key == "freeze_norms" else type(_DEFAULTS[key])):
             raise InputError(f"{key} must be of type {type(_DEFAULTS[key]).__name__}, not {value!r}")
+    if not 0 <= config["freeze_norms"] <= 1:
+        raise InputError(f"freeze_norms is a share of the run, from 0 to 1, not {config['freeze_norms']}")
     for position, step in enumerate(config["augment"]):
         resolve(step, "augmentation", f"augment.{position}")
     for key, settings in _SETTINGS.items():

@@ -12,6 +12,7 @@ Factory = TypeVar("Factory", bound=Callable[..., Any])
 # Each kind of part, and the module whose import registers the built-in ones.
 KINDS = {
     "engine": "sparsefuse.engines",
+    "layer": "sparsefuse.nn",
     "model": "sparsefuse.models",
     "dataset": "sparsefuse.data",
     "preprocessing": "sparsefuse.data",
@@ -62,9 +63,13 @@ def names(kind: str) -> list[str]:
     return sorted(name for name, part in _parts.items() if part.kind == kind)
 
 
-def check_arguments(factory: Callable[..., Any], arguments: Mapping[Any, Any], where: str) -> None:
-    """Refuses keys that `factory` does not take, and values of the wrong plain type."""
-    parameters = inspect.signature(factory).parameters
+def check_arguments(
+    factory: Callable[..., Any], arguments: Mapping[Any, Any], where: str, given: Sequence[str] = ()
+) -> None:
+    """Refuses keys that `factory` does not take or is `given` by its caller, and values of the wrong plain type."""
+    if not isinstance(arguments, Mapping):
+        raise InputError(f"{where} must be a dict, not {arguments!r}")
+    parameters = {key: value for key, value in inspect.signature(factory).parameters.items() if key not in given}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     for key, value in arguments.items():
         if key not in parameters:
@@ -88,6 +93,11 @@ def resolve(spec: Any, kind: str | None = None, where: str | None = None) -> tup
     factory = lookup(name, kind)
     check_arguments(factory, arguments, where or _parts[name].kind)
     return factory, arguments
+
+
+def takes(spec: Any, name: str, kind: str) -> bool:
+    """Whether the part that `spec` names has that argument."""
+    return name in inspect.signature(resolve(spec, kind)[0]).parameters
 
 
 def build(spec: Any, *args: Any, kind: str | None = None) -> Any:

@@ -2,10 +2,12 @@ import runpy
 from pathlib import Path
 
 import pytest
-import torch
 
 import sparsefuse as sf
 from sparsefuse.config import as_dict, as_source, parse_options
+from sparsefuse.training.module import Learner
+from sparsefuse.training.tasks import Task
+from tests import downloads
 from tests.conftest import require
 from tests.oracles import random_points, same_gradients, unsettle
 
@@ -13,16 +15,24 @@ CONFIGS = sorted((Path(__file__).parents[1] / "configs").glob("[!_]*.py"))
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
-def test_every_shipped_config_takes_a_step(path):
-    config = sf.load_config(path)
-    if config.model.engine == "spconv":
+def test_every_shipped_config_takes_a_step(path, tmp_path):
+    """On small files in its data set's own layout, through its own preprocessing and augmentations."""
+    config = as_dict(sf.load_config(path))
+    if config["model"].get("engine") == "spconv":
         require("spconv")
-    assert config == sf.load_config(path.stem)
-    assert sf.build(config.preprocess).channels == config.model.in_channels
-    model = sf.build({**config.model, **({"grids": [6, 4, 3, 2]} if "grids" in config.model else {})})
-    prediction = model(random_points([100, 60], config.model.in_channels))
-    sf.build(config.loss)(prediction, torch.randint(config.model.num_classes, (160,))).backward()
-    assert all(parameter.grad is not None for parameter in model.parameters())
+    assert config == as_dict(sf.load_config(path.stem))
+    if "root" in config["data"]:
+        config["data"]["root"] = str(downloads.WRITERS[config["data"]["type"]](tmp_path))
+    task = Task.of(config, sf.build(config["data"]))
+    task.load(train=True)
+    model = sf.build({**config["model"], **({"grids": [6, 4, 3, 2]} if "PVC" in config["model"]["type"] else {})})
+    Learner(model, config, task)
+    samples = task.training_samples(0)
+    points, label = task.preprocess.collate([samples[0], samples[1]])
+    loss = sf.build({**config["loss"], "weights": None})(model(points), label)
+    loss.backward()
+    sf.build(config["optimizer"], model.parameters()).step()
+    assert loss > 0 and all(p.grad is not None and p.isfinite().all() for p in model.parameters())
 
 
 def test_the_spconv_config_equals_native():

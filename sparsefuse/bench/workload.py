@@ -35,7 +35,7 @@ class Workload:
     def blocks(self, count: int) -> Tensor:
         """The first padded block of each of `count` rooms, float32 [count, points, 3]."""
         blocks, rng = Blocks(points=self.points), np.random.default_rng(0)
-        firsts = (next(blocks.cover(room, 0, rng))[0] for room in self._rooms)
+        firsts = (next(blocks.cover(room, 0))[0] for room in self._rooms)
         full = [block for block in firsts if len(block.rows) == self.points][:count]
         if not full:
             raise InputError(f"no room's first block has {self.points} points: lower --points")

@@ -1,22 +1,23 @@
 """Square columns cut from rooms: at random for training, and as a cover for scoring."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from math import ceil
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 from torch.utils.data import Dataset
 
-from sparsefuse.data.room import IGNORE, Room
-from sparsefuse.data.sample import Sample
+from sparsefuse.data.augment import Augmentation
+from sparsefuse.data.preprocessing import Preprocessing
+from sparsefuse.data.room import Room
+from sparsefuse.data.sample import IGNORE, Sample
 from sparsefuse.errors import InputError, require_positive
-from sparsefuse.registry import lookup, register
-from sparsefuse.structures import Points
+from sparsefuse.registry import register
 
-Augmentation = Callable[[Sample, np.random.Generator], None]
+_NUDGE = 1e-4  # metres. Scans are rounded to millimetres, so many points lie on a border; rounding must not decide.
+_MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93], np.uint64)
+_RANK_BITS = np.uint64(24)
 
 
 class Block(NamedTuple):
@@ -24,83 +25,121 @@ class Block(NamedTuple):
     centre: np.ndarray  # [2]
     rows: np.ndarray  # int64 [n]: the room's points that the network sees
     core: np.ndarray  # bool [n]: which of them are not padding
-
-
-class Batch(NamedTuple):
-    points: Points
-    label: Tensor  # int64 [N]
+    seed: int = 0
 
 
 @register("preprocessing")
-class Blocks:
-    """Up to `points` points from a square of `size` metres and `padding` more on each side, with these `features`.
+class Blocks(Preprocessing):
+    """Up to `points` points from a square of `size` metres and `padding` more on each side.
 
+    With a `spacing`, at most one point comes from each cube of that side, which evens out the density.
     Padding is context only: it is in neither the loss nor the prediction.
     """
 
     def __init__(
-        self, size: float = 2.0, padding: float = 0.5, points: int = 8192, features: Sequence[str] = ("color",)
+        self,
+        size: float = 2.0,
+        padding: float = 0.5,
+        points: int = 8192,
+        features: Sequence[str] = ("color",),
+        spacing: float = 0.0,
+        fields: Sequence[str] = (),
+        scales: Mapping[str, Sequence[float]] | None = None,
     ) -> None:
-        require_positive(size=size, points=points)
-        if padding < 0 or not features:
-            raise InputError(f"blocks need padding of 0 or more and a feature, not {padding} and {list(features)}")
-        self.size, self.padding, self.points, self.features = size, padding, points, list(features)
-        self._features = [lookup(name, "feature") for name in features]
-
-    @property
-    def channels(self) -> int:
-        """The width of the features."""
-        ones = np.ones((1, 3), np.float32)
-        return self._feat(Sample(ones, ones, ones, np.zeros(1, np.int64))).shape[1]
+        super().__init__(points, features, fields, scales)
+        require_positive(size=size)
+        if padding < 0 or spacing < 0:
+            raise InputError(f"blocks need padding and spacing of 0 or more, not {padding} and {spacing}")
+        self.size, self.padding, self.spacing = size, padding, spacing
 
     def random(self, room: Room, rng: np.random.Generator) -> Block:
         """A block around a random point, moved into the room as far as the blocks of `cover` lie."""
         half = np.minimum(self.size, room.extent[:2]) / 2
         centre = room.points["coord"][rng.integers(len(room)), :2] + rng.uniform(-half, half) / 2
-        return self._cut(room, centre.clip(half, room.extent[:2] - half), rng)
+        centre, seed = centre.clip(half, room.extent[:2] - half), int(rng.integers(1 << 62))
+        near = room.near(centre, self.size / 2 + self.padding)
+        if len(near) > (draws := (8 if self.spacing else 3) * self.points):  # a dense scan need not all be read
+            block = self._cut(room, centre, rng.choice(near, draws, replace=False), seed)[0]
+            if self.spacing or len(block.rows) == self.points:
+                return block
+        return self._cut(room, centre, near, seed)[0]
 
-    def cover(self, room: Room, overlap: float, rng: np.random.Generator) -> Iterator[tuple[Block, np.ndarray]]:
-        """Evenly spread blocks whose cores hold every point, each with all the rows of its core."""
-        half = np.minimum(self.size, room.extent[:2]) / 2
-        axes = [
-            np.linspace(edge, side - edge, 1 + ceil((side - 2 * edge) / (self.size * (1 - overlap))))
-            for edge, side in zip(half.tolist(), room.extent[:2].tolist(), strict=True)
-        ]
-        for centre in map(np.array, product(*axes)):
-            near = room.near(centre, self.size / 2)
-            if len(core := near[room.inside(near, centre, self.size / 2)]):
-                block = self._cut(room, centre, rng)
-                if not block.core.any():  # a few stray points beside dense padding
-                    block.rows[0], block.core[0] = core[0], True
+    def cover(
+        self, room: Room, overlap: float, vote: int = 0, region: np.ndarray | None = None
+    ) -> Iterator[tuple[Block, np.ndarray]]:
+        """Evenly spread blocks whose cores hold every point, each with all the rows of its core.
+
+        A block depends on the scene's extent, `vote` and its own points alone, so any tile that holds it gives the
+        same one. With a `region`, the lowest and highest x and y [2, 2], only blocks whose cores reach it are cut.
+        """
+        axes, reach = [], self.size / 2 + 2 * _NUDGE
+        for side, (low, high) in zip(
+            room.extent[:2].tolist(), (room.corners if region is None else region).T, strict=True
+        ):
+            edge = min(self.size, side) / 2
+            centres = np.linspace(edge, side - edge, 1 + ceil((side - 2 * edge - _NUDGE / 2) / self.stride(overlap)))
+            axes.append([(n, centres[n]) for n in np.flatnonzero((centres + reach >= low) & (centres - reach <= high))])
+        for (i, x), (j, y) in product(*axes):
+            centre, seed = np.array([x, y]), (vote << 48) + (int(i) << 24) + int(j)
+            block, core = self._cut(room, centre, room.near(centre, self.size / 2 + self.padding), seed)
+            if len(core):
                 yield block, core
 
+    def stride(self, overlap: float) -> float:
+        """The most that the centres of neighbouring blocks lie apart."""
+        return self.size * (1 - overlap)
+
     def sample(self, block: Block) -> Sample:
-        points, extent = np.asarray(block.room.points).take(block.rows), block.room.extent
-        coord = points["coord"]
+        points, extent = block.room.take(block.rows), block.room.extent
+        coord, names = points["coord"], points.dtype.names or ()
         place = extent - coord
         place[:, :2] = np.minimum(place[:, :2], coord[:, :2])
-        label = np.where(block.core, points["label"], IGNORE).astype(np.int64)
-        return Sample(coord - np.array([*block.centre, 0], np.float32), points["color"] / np.float32(255), place, label)
+        return Sample(
+            (coord - np.array([*block.centre, 0], coord.dtype)).astype(np.float32, copy=False),
+            points["color"] / np.float32(255) if "color" in names else None,
+            place.astype(np.float32, copy=False),
+            np.where(block.core, points["label"], IGNORE).astype(np.int64),
+            points["normal"].astype(np.float32) if "normal" in names else None,
+            {name: points["fields"][name] for name in points.dtype["fields"].names or ()} if "fields" in names else {},
+        )
 
-    def collate(self, samples: Sequence[Sample]) -> Batch:
-        coord = np.concatenate([sample.coord for sample in samples])
-        feat = np.concatenate([self._feat(sample) for sample in samples])
-        offset = np.cumsum([len(sample.coord) for sample in samples])
-        return Batch(Points(coord, feat, offset), torch.from_numpy(np.concatenate([s.label for s in samples])))
+    def check_room(self, room: Room, source: str) -> None:
+        self.check(self.sample(Block(room, np.zeros(2), np.zeros(1, np.int64), np.ones(1, bool))), source)
 
-    def _feat(self, sample: Sample) -> np.ndarray:
-        return np.concatenate([feature(sample) for feature in self._features], axis=1, dtype=np.float32)
+    def _cut(self, room: Room, centre: np.ndarray, near: np.ndarray, seed: int) -> tuple[Block, np.ndarray]:
+        """The block, and the rows of `near` in its core. Each point draws its own lot, whatever the others are."""
+        points = room.take(near)
+        reach = np.maximum(abs(points["coord"][:, 0] - centre[0]), abs(points["coord"][:, 1] - centre[1])) - _NUDGE
+        is_core, chosen = reach <= self.size / 2, np.flatnonzero(reach <= self.size / 2 + self.padding)
+        lots = _hashed(points["row"].take(chosen).astype(np.uint64) + _hashed(np.array([seed], np.uint64)))
+        if self.spacing:  # sorting by cube also keeps neighbours close in memory
+            x, y, z = ((points["coord"].take(chosen, axis=0) + _NUDGE) / self.spacing).astype(np.uint64).T
+            cubes = _cube_keys(x, y, z)
+            order = np.argsort(cubes << _RANK_BITS | lots >> (np.uint64(64) - _RANK_BITS))
+            order = order[np.diff(cubes[order], prepend=~np.uint64(0)) != 0]
+            chosen, lots = chosen[order], _hashed(lots[order])
+        if len(chosen) > self.points:
+            kept = np.sort(np.argpartition(lots, self.points)[: self.points])
+            chosen, lots = chosen[kept], lots[kept]
+        if not self.spacing:  # in an order that does not depend on the room's columns
+            x, y, _ = (points["coord"].take(chosen, axis=0) * (32 / self.size)).astype(np.uint64).T
+            chosen = chosen[np.argsort(_cube_keys(x, y, np.uint64(0)) << _RANK_BITS ^ lots >> np.uint64(27))]
+        if is_core.any() and not is_core[chosen].any():  # a few stray points beside dense padding
+            chosen[0] = np.flatnonzero(is_core)[points["row"][is_core].argmin()]
+        return Block(room, centre, near[chosen], is_core[chosen], seed), near[is_core]
 
-    def _cut(self, room: Room, centre: np.ndarray, rng: np.random.Generator) -> Block:
-        radius = self.size / 2 + self.padding
-        near = room.near(centre, radius)
-        for draws in (min(len(near), 2 * self.points), len(near)):  # the first nearly always holds enough
-            rows = rng.choice(near, draws, replace=False)
-            rows = rows[room.inside(rows, centre, radius)]
-            if len(rows) >= self.points or draws == len(near):
-                break
-        rows = np.sort(rows[: self.points])  # column order keeps neighbours close in memory
-        return Block(room, centre, rows, room.inside(rows, centre, self.size / 2))
+
+def _cube_keys(x: np.ndarray, y: np.ndarray, z: np.ndarray | np.uint64) -> np.ndarray:
+    """40 bits. Cubes share a key only 8,192 apart across or 16,384 in height, and the second is then thinned too."""
+    across, upward = np.uint64(8191), np.uint64(16383)
+    return (x & across) << np.uint64(27) | (y & across) << np.uint64(14) | z & upward
+
+
+def _hashed(values: np.ndarray) -> np.ndarray:
+    for mixer in _MIXERS[:2]:
+        values = (values + _MIXERS[2]) * mixer
+        values ^= values >> np.uint64(32)
+    return values
 
 
 class TrainingBlocks(Dataset[Sample]):

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparsefuse.data.room import Room, RoomDataset, Split
+from sparsefuse.data.base import Split
+from sparsefuse.data.room import Room, RoomDataset
 from sparsefuse.errors import require_positive
 from sparsefuse.registry import register
 

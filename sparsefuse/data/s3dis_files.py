@@ -1,4 +1,4 @@
-"""Readers for one S3DIS room in each of its three layouts."""
+"""Readers for one S3DIS room as it is downloaded, or as PointNet stores it."""
 
 import logging
 import re
@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow
 from pyarrow import csv
 
-from sparsefuse.data.room import IGNORE, Room
+from sparsefuse.data.arrays import checked_color, checked_labels, read_array
+from sparsefuse.data.room import Room
 from sparsefuse.errors import InputError
 
 CLASSES = (
@@ -45,16 +46,9 @@ def read_annotations(name: str, files: tuple[Path, ...]) -> Room:
 
 def read_table(name: str, files: tuple[Path, ...]) -> Room:
     """PointNet's layout: `Area_N_room.npy`, [N, 7] as x y z r g b label."""
-    table = _read_array(files[0], 7)
-    return _checked_room(name, table[:, :3], table[:, 3:6], table[:, 6], files * 3)
-
-
-def read_pointcept(name: str, files: tuple[Path, ...]) -> Room:
-    """Pointcept's layout: `coord.npy`, `color.npy` and `segment.npy`."""
-    coord, color, label = (_read_array(file, width) for file, width in zip(files, (3, 3, 1), strict=True))
-    if not len(coord) == len(color) == len(label):
-        raise InputError(f"'{files[0].parent}' has {len(coord)} points, {len(color)} colours and {len(label)} labels")
-    return _checked_room(name, coord, color, label[:, 0], files)
+    table, file = read_array(files[0], 7), files[0]
+    color = checked_color(table[:, :3], file, table[:, 3:6], file)
+    return Room.from_arrays(name, table[:, :3], color, checked_labels(table[:, 6], len(CLASSES), file))
 
 
 def _join_copies(copies: list[np.ndarray]) -> np.ndarray:
@@ -79,7 +73,7 @@ def _read_text(file: Path) -> np.ndarray:
         rows = _read_untidy_text(file)
     if len(rows) == 0:
         raise InputError(f"'{file}' is empty: unpack it again, or remove it")
-    _check_values(rows[:, :3], file, rows[:, 3:], file)
+    checked_color(rows[:, :3], file, rows[:, 3:], file)
     return rows
 
 
@@ -102,33 +96,3 @@ def _read_untidy_text(file: Path) -> np.ndarray:
     for number in dropped:
         _log.warning("Dropped line %d of %s: it is not `x y z r g b`", number, file)
     return np.array(rows, np.float64).reshape(-1, 6)
-
-
-def _read_array(file: Path, width: int) -> np.ndarray:
-    try:
-        array = np.load(file, mmap_mode="r")
-    except (ValueError, EOFError) as error:
-        raise InputError(f"'{file}' is cut off or is not a NumPy array of numbers: {error}") from None
-    array = array[:, None] if array.ndim == 1 else array
-    if array.shape[1:] != (width,) or array.dtype.kind not in "fiu":
-        raise InputError(f"'{file}' must hold numbers, [N, {width}], not {array.dtype} {list(array.shape)}")
-    return np.asarray(array)
-
-
-def _checked_room(name: str, coord: np.ndarray, color: np.ndarray, label: np.ndarray, files: tuple[Path, ...]) -> Room:
-    _check_values(coord, files[0], color, files[1])
-    if color.size and color.max() <= 1 and (color % 1).any():
-        color = (color * 255).round()
-    stray = ~np.isin(label, np.arange(IGNORE, len(CLASSES)))
-    if stray.any():
-        raise InputError(f"'{files[2]}' has the label {label[stray][0]:g}, outside 0-{len(CLASSES) - 1} and {IGNORE}")
-    return Room.from_arrays(name, coord, color, label)
-
-
-def _check_values(coord: np.ndarray, coord_file: Path, color: np.ndarray, color_file: Path) -> None:
-    for valid, file, fault in (
-        (np.isfinite(coord), coord_file, "a NaN or infinite coordinate"),
-        ((color >= 0) & (color <= 255), color_file, "a colour outside 0-255"),
-    ):
-        if not valid.all():
-            raise InputError(f"'{file}' has {fault} at point {valid.all(1).argmin() + 1}")

@@ -75,7 +75,8 @@ class GraphCache:
             batch, replay = self._graphs[key]
             batch.fill(points)
             logits, heads = replay()
-        return Prediction(logits[: len(points)].clone(), heads[:, : len(points)].clone())
+        real = len(points.offset) if getattr(self._model, "per_cloud", False) else len(points)
+        return Prediction(logits[:real].clone(), heads[:, :real].clone())
 
     def _capture(self, points: Points) -> Callable[[], Prediction]:
         device = points.feat.device

@@ -1,4 +1,4 @@
-"""A room's colours, true labels and predicted labels side by side, drawn without a display."""
+"""Pictures of labelled points and of a confusion matrix, drawn without a display."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,38 +8,90 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from sparsefuse.data import Room
+from sparsefuse.io.files import atomic
 
-_MAX_POINTS = 150_000
+MAX_POINTS = 200_000
+_RIGHT, _WRONG, _UNLABELLED = (0.82, 0.82, 0.82), (0.85, 0.1, 0.1), (0.0, 0.0, 0.0)
 
 
-def save_picture(path: Path, room: Room, predicted: np.ndarray, classes: Sequence[str]) -> None:
-    """Draws the room from above one corner, with the ceiling and the two near walls cut away."""
-    rows = np.random.default_rng(0).choice(len(room), min(len(room), _MAX_POINTS), replace=False)
-    x, y, z = room.points["coord"][rows].T
-    shown = (z < 0.85 * room.extent[2]) & ((z < 0.15) | (np.minimum(x, y) > 0.2))
-    rows = rows[shown] if shown.any() else rows
-    x, y, z = room.points["coord"][rows].T
-    across, away = 0.82 * x - 0.57 * y, 0.57 * x + 0.82 * y
-    order = np.argsort(0.57 * z - 0.82 * away)  # far points first
-    rows, across, up = rows[order], across[order], (0.57 * away + 0.82 * z)[order]
+def palette(classes: int) -> np.ndarray:
+    """A colour for each class, and a last one that the label -1 picks: [classes + 1, 3]."""
+    shades = np.concatenate([colormaps[name](np.arange(20))[:, :3] for name in ("tab20", "tab20b", "tab20c")])
+    return np.r_[np.resize(np.r_[shades[:20:2], shades[1:20:2], shades[20:]], (classes, 3)), [_UNLABELLED]]
 
-    shades = np.array(colormaps["tab20"](np.arange(20)))[:, :3]
-    palette = np.resize(np.r_[shades[::2], shades[1::2]], (len(classes), 3))
-    palette = np.r_[palette, [[0, 0, 0]]]  # the last row draws ignored points
-    panels = {
-        "Input": room.points["color"][rows] / 255,
-        "Truth": palette[room.points["label"][rows]],
-        "Prediction": palette[predicted[rows]],
-    }
-    figure = Figure(figsize=(15, 5.6), layout="constrained")
-    for axes, (title, colors) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-        axes.scatter(across, up, c=colors, s=min(20, 2e5 / len(rows)), linewidths=0)
-        axes.set(title=title, aspect="equal")
+
+def save_picture(
+    path: Path,
+    title: str,
+    coord: np.ndarray,
+    color: np.ndarray | None,
+    predicted: np.ndarray,
+    classes: Sequence[str],
+    truth: np.ndarray | None = None,
+) -> None:
+    """The input and the prediction from above one corner; with a `truth`, also that and a map of the errors."""
+    rows = np.random.default_rng(0).choice(len(coord), min(len(coord), MAX_POINTS), replace=False)
+    shown, across, up = _view(coord[rows] - coord[rows].min(0))
+    rows, colors = rows[shown], palette(len(classes))
+    if color is None:
+        low, high = np.percentile(coord[rows, 2], [1, 99])
+        panels = {"Input, by height": colormaps["viridis"]((coord[rows, 2] - low) / max(high - low, 1e-9))}
+    else:
+        panels = {"Input": color[rows] / 255}
+    legend = {number: (classes[number], colors[number]) for number in np.unique(predicted[rows])}
+    if truth is not None:
+        panels["Truth"] = colors[truth[rows]]
+        legend |= {n: (classes[n] if n >= 0 else "no label", colors[n]) for n in np.unique(truth[rows])}
+    panels["Prediction"] = colors[predicted[rows]]
+    if truth is not None:
+        panels["Errors, in red"] = np.where(((truth != predicted) & (truth >= 0))[rows, None], _WRONG, _RIGHT)
+
+    figure = Figure(figsize=(14, 5.2 * len(panels) / 2 + 1), layout="constrained")
+    for axes, (name, shades) in zip(figure.subplots(len(panels) // 2, 2).flat, panels.items(), strict=True):
+        axes.scatter(across, up, c=shades, s=np.clip(2.5e5 / len(rows), 1, 30), linewidths=0)
+        axes.set(title=name, aspect="equal")
         axes.set_axis_off()
-    figure.suptitle(room.name, parse_math=False)
-    handles = [Patch(color=color) for color in palette[:-1]]
-    legend = figure.legend(handles, classes, loc="outside lower center", ncols=min(13, len(classes)), frameon=False)
-    for text in legend.get_texts():
+    figure.suptitle(title, parse_math=False)
+    names, shades = zip(*(legend[number] for number in sorted(legend)[:60]), strict=True)
+    handles = [Patch(color=shade) for shade in shades]
+    for text in figure.legend(
+        handles, names, loc="outside lower center", ncols=min(8, len(names)), frameon=False
+    ).texts:
         text.set_parse_math(False)
-    figure.savefig(path, dpi=100)
+    _save(figure, path)
+
+
+def save_confusion(path: Path, confusion: np.ndarray, classes: Sequence[str]) -> None:
+    """Counts [truth, prediction], with each row as shares. Only the 60 most frequent classes that occur are drawn."""
+    seen = confusion.sum(0) + confusion.sum(1)
+    kept = np.sort(np.argsort(-seen, kind="stable")[: min(60, np.count_nonzero(seen))])
+    shares = 100 * confusion[np.ix_(kept, kept)] / np.maximum(confusion.sum(1)[kept, None], 1)
+    side = 3.5 + 0.33 * len(kept)
+    figure = Figure(figsize=(side, side), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+    axes.set(xlabel="Prediction", ylabel="Truth", title="Per cent of each true class")
+    axes.set_xticks(range(len(kept)), [classes[number] for number in kept], rotation=90, parse_math=False)
+    axes.set_yticks(range(len(kept)), [classes[number] for number in kept], parse_math=False)
+    for row, column in np.argwhere(shares >= 0.5):
+        share = shares[row, column]
+        axes.text(column, row, f"{share:.0f}", ha="center", va="center", size=8, color="w" if share > 60 else "k")
+    _save(figure, path)
+
+
+def _view(coord: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows to draw, far ones first, and their places. A room loses its ceiling and its two near walls."""
+    x, y, z = coord.T
+    top, shown = np.percentile(z, 99.5), np.ones(len(coord), bool)
+    if 2 < top < 8 and (z > 0.85 * top).mean() > 0.1:
+        shown = (z < 0.8 * top) & ((z < 0.15) | (np.minimum(x, y) > 0.2))
+    rows = np.flatnonzero(shown | ~shown.any())
+    x, y, z = coord[rows].T
+    across, away = 0.82 * x - 0.57 * y, 0.57 * x + 0.82 * y
+    order = np.argsort(0.57 * z - 0.82 * away)
+    return rows[order], across[order], (0.57 * away + 0.82 * z)[order]
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with atomic(path) as partial:
+        figure.savefig(partial, format="png", dpi=100)

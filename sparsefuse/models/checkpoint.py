@@ -20,7 +20,10 @@ class Checkpoint(NamedTuple):
     classes: list[str]
     weights: dict[str, Tensor]
     step: int
-    miou: float | None  # if these weights were scored before they were saved
+    score: float | None  # the task's headline, if these weights were scored before they were saved
+    label_values: list[int]  # what a prediction holds for each class
+    ignore_value: int  # and for a point without coordinates
+    spacing: float | None  # between the points that the network trained on, in metres
 
     def restore(self, **changes: Any) -> nn.Module:
         """The model in eval mode, with `classes` and `preprocess` as attributes. `changes` amend its config."""
@@ -32,10 +35,20 @@ class Checkpoint(NamedTuple):
         model.classes, model.preprocess = self.classes, self.config["preprocess"]
         return model.eval()
 
+    def initialize(self, model: nn.Module) -> list[str]:
+        """Copies the weights that fit into a model for other classes or inputs. Returns the names of its others."""
+        own = model.state_dict()
+        fitting = {
+            name: value for name, value in self.weights.items() if name in own and own[name].shape == value.shape
+        }
+        if 2 * sum(value.numel() for value in fitting.values()) < sum(value.numel() for value in own.values()):
+            raise InputError(f"under half of the model fits the checkpoint, whose own model is {self.config['model']}")
+        return model.load_state_dict(fitting, strict=False).missing_keys
 
-def describe(config: Mapping[str, Any], classes: Sequence[str], miou: float | None) -> dict[str, Any]:
+
+def describe(config: Mapping[str, Any], classes: Sequence[str], **facts: Any) -> dict[str, Any]:
     """What a run adds to Lightning's checkpoint. It is plain data, so the file loads with `weights_only=True`."""
-    return {_KEY: {"format_version": FORMAT_VERSION, "config": dict(config), "classes": list(classes), "miou": miou}}
+    return {_KEY: {"format_version": FORMAT_VERSION, "config": dict(config), "classes": list(classes), **facts}}
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
@@ -54,7 +67,14 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
             f"'{path}' has format {own['format_version']}, newer than {FORMAT_VERSION}: upgrade sparsefuse"
         )
     weights = {key.removeprefix("model."): value for key, value in stored["state_dict"].items()}
-    return Checkpoint(own["config"], own["classes"], weights, stored["global_step"], own["miou"])
+    optional = {
+        "score": own["miou"],
+        "label_values": [*range(len(own["classes"]))],
+        "ignore_value": -1,
+        "spacing": None,
+    }
+    facts = (own.get(key, default) for key, default in optional.items())
+    return Checkpoint(own["config"], own["classes"], weights, stored["global_step"], *facts)
 
 
 def load(path: str | Path, engine: str | None = None) -> nn.Module:

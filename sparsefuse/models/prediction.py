@@ -5,10 +5,19 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from sparsefuse.ops.dispatch import wide
+
 
 class Prediction(NamedTuple):
+    """A classifier, which has `per_cloud = True`, gives a row for each cloud and not for each point."""
+
     logits: Tensor  # [N, classes] in input order; its softmax is the predicted probability
     heads: Tensor  # [H, N, classes]: the logits of each supervised head, for the loss
+
+    @classmethod
+    def single(cls, logits: Tensor) -> "Prediction":
+        logits = logits.to(wide(logits))
+        return cls(logits, logits[None])
 
     @classmethod
     def average(cls, heads: Tensor) -> "Prediction":

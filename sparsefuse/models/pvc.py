@@ -1,4 +1,4 @@
-"""PVC for segmentation (Wang, Li and Duan, fig. 1)."""
+"""PVC for segmentation and for classification (Wang, Li and Duan, fig. 1)."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from sparsefuse import ops
 from sparsefuse.engines import get_engine
 from sparsefuse.errors import InputError, require_positive
+from sparsefuse.models.classifier import Classifier
 from sparsefuse.models.inputs import accept
 from sparsefuse.models.prediction import Prediction
 from sparsefuse.nn import ChannelAttention, LinearBlock, PVCLayer
@@ -19,15 +20,17 @@ from sparsefuse.structures import Geometry, Points, Segments
 
 
 class PVCBackbone(nn.Module):
-    """A stack of PVC layers, each with twice the channels of the one before. `options` go to every layer."""
+    """A stack of PVC layers, from `64·width` channels and doubling. `options` go to every layer."""
 
     def __init__(
-        self, in_channels: int, channels: int, grids: Sequence[int], dilations: Sequence[int], **options: Any
+        self, in_channels: int, width: float, grids: Sequence[int], dilations: Sequence[int], **options: Any
     ) -> None:
         super().__init__()
         if len(grids) != len(dilations) or not grids:
             raise InputError(f"grids and dilations need one entry for each layer, not {grids} and {dilations}")
-        self.widths = [channels << level for level in range(len(grids))]
+        require_positive(width=width)
+        get_engine(options.get("engine", "auto"))  # a wrong name is an error even where no layer uses it
+        self.widths = [max(1, round(64 * width)) << level for level in range(len(grids))]
         self.layers = nn.ModuleList(
             PVCLayer(*io, grid, dilation, **options)
             for io, grid, dilation in zip(pairwise([in_channels, *self.widths]), grids, dilations, strict=True)
@@ -107,12 +110,11 @@ class PVCSegmenter(nn.Module):
         deep_supervision: bool = True,
     ) -> None:
         super().__init__()
-        require_positive(num_classes=num_classes, width=width)
+        require_positive(num_classes=num_classes)
         self.in_channels, self.num_classes = in_channels, num_classes
-        get_engine(engine)  # a wrong name is an error even where no layer uses it
         self.backbone = PVCBackbone(
             in_channels,
-            max(1, round(64 * width)),
+            width,
             grids,
             dilations,
             neighbors=neighbors,
@@ -129,3 +131,37 @@ class PVCSegmenter(nn.Module):
         geometry = Geometry(points, wide(points.feat))
         levels = self.backbone(points.feat, geometry)
         return Prediction.average(self.head(levels, geometry.clouds))
+
+
+@register("model")
+class PVCClassifier(nn.Module):
+    """Labels each cloud from the maxima of all layers' features (section 4.1)."""
+
+    capturable = per_cloud = True
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_classes: int,
+        width: float = 1.0,
+        sparse: bool = True,
+        engine: str = "auto",
+        scatter: str = "auto",
+        grids: Sequence[int] = (32, 16, 8, 4),
+        dilations: Sequence[int] = (1, 2, 4, 8),
+        neighbors: int = 32,
+        local_aggregation: bool = True,
+        fsm: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.in_channels, self.num_classes = in_channels, num_classes
+        layer = {"neighbors": neighbors, "sparse": sparse, "local_aggregation": local_aggregation, "fsm": fsm}
+        self.backbone = PVCBackbone(in_channels, width, grids, dilations, engine=engine, scatter=scatter, **layer)
+        self.classifier = Classifier([sum(self.backbone.widths)], num_classes, dropout)
+
+    def forward(self, points: Points) -> Prediction:
+        points = accept(self, points)
+        geometry = Geometry(points, wide(points.feat))
+        levels = self.backbone(points.feat, geometry)
+        return self.classifier(torch.cat([ops.segment_max(level, geometry.clouds) for level in levels], 1))

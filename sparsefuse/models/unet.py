@@ -80,5 +80,4 @@ class SparseUNet(nn.Module):
     def forward(self, points: Points) -> Prediction:
         x, rows = SparseTensor.from_points(accept(self, points), self.voxel_size, scatter=self.scatter)
         logits = ops.linear(self.backbone(x).feat, self.head.weight, self.head.bias)
-        logits = ops.gather(logits.to(wide(logits)), rows)
-        return Prediction(logits, logits[None])
+        return Prediction.single(ops.gather(logits.to(wide(logits)), rows))

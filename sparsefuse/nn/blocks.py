@@ -34,7 +34,13 @@ class LinearBlock(Block):
     def forward(self, x: Tensor | list[Tensor]) -> Tensor:  # [N, C], or column blocks of it -> [N, D]
         if self.norm is None:
             return ops.linear(x, self.op.weight, self.op.bias, self.relu)
-        return ops.batch_norm(ops.linear(x, self.op.weight), self.norm, relu=self.relu)
+        return self.finish(ops.linear(x, self.op.weight))
+
+    def finish(self, product: Tensor) -> Tensor:
+        """The rest of the block, for a caller that has multiplied by `op.weight` in a way of its own."""
+        if self.norm is None:
+            return ops.Epilogue(self.op.bias, relu=self.relu).apply(product)
+        return ops.batch_norm(product, self.norm, relu=self.relu)
 
 
 class SparseConvBlock(Block):

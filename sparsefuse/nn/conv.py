@@ -105,8 +105,12 @@ class SparseConv3d(SparseConv):
         super().__init__("strided", in_channels, out_channels, window, bias, engine)
         self.sites = checked_rule(sites)
 
-    def forward(self, x: SparseTensor, *, residual: Tensor | None = None, relu: bool = False) -> SparseTensor:
-        return self._onto(x, x.grid.coarser(self.window, self.sites), residual, relu)
+    def forward(
+        self, x: SparseTensor, target: SparseTensor | None = None, *, residual: Tensor | None = None, relu: bool = False
+    ) -> SparseTensor:
+        """With a `target`, the result has its sites, in its order, and not those of the rule."""
+        grid = x.grid.coarser(self.window, self.sites) if target is None else target.grid
+        return self._onto(x, grid, residual, relu)
 
 
 class SparseConvTranspose3d(SparseConv):

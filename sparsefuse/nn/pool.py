@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from sparsefuse import ops
@@ -73,5 +72,4 @@ class GlobalAvgPool(_GlobalPool):
         if size == 0:
             return feat
         batch, order = batch.sort(stable=True)
-        clouds = ops.Segments(torch.searchsorted(batch, torch.arange(size + 1, device=batch.device)), batch)
-        return ops.segment_mean(ops.gather(feat, order), clouds).to(feat.dtype)
+        return ops.segment_mean(ops.gather(feat, order), ops.Segments.from_owner(batch, size)).to(feat.dtype)

@@ -4,9 +4,11 @@ from torch import nn
 
 from sparsefuse.nn.blocks import LinearBlock, SparseConvBlock
 from sparsefuse.nn.conv import SubmanifoldConv3d
+from sparsefuse.registry import register
 from sparsefuse.structures import SparseTensor
 
 
+@register("layer")
 class ResidualBlock(nn.Module):
     """Two 3×3×3 submanifold convolutions, with the input added before the last ReLU."""
 

@@ -15,6 +15,7 @@ from sparsefuse.ops.dispatch import autocast
 
 # Below this many multiplications, setting up a oneDNN primitive for a new shape costs more than it saves.
 ONEDNN_WORK = 1 << 23
+_IDLE = (2, 1)  # a dilation that changes nothing, without which torch passes oneDNN over on a single thread
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
@@ -39,7 +40,7 @@ def outer_sum(a: Tensor, b: Tensor) -> Tensor:
     """`aᵀ·b`: [N, C], [N, D] -> [C, D]."""
     if not _suits_onednn(b, a.shape[1]):
         return a.T @ b
-    return conv2d_weight(_image(b), (a.shape[1], b.shape[1], 1, 1), _image(a)).flatten(1)
+    return conv2d_weight(_image(b), (a.shape[1], b.shape[1], 1, 1), _image(a), dilation=_IDLE).flatten(1)
 
 
 def pad_rows(x: Tensor, rows: int) -> Tensor:
@@ -56,7 +57,8 @@ def bucket(size: int) -> int:
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _suits_onednn(x, len(weight)):
         return functional.linear(x, weight, bias)
-    return functional.conv2d(_image(x), weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(len(x), -1)
+    out = functional.conv2d(_image(x), weight[:, :, None, None], bias, dilation=_IDLE)
+    return out.permute(0, 2, 3, 1).reshape(len(x), -1)
 
 
 def _suits_onednn(x: Tensor, width: int) -> bool:

@@ -1,22 +1,24 @@
-"""Exact k-nearest neighbours inside each cloud: a k-d tree on a CPU, a best-first search over tiles on a GPU."""
+"""Exact neighbours inside each cloud: a k-d tree on a CPU, a search over tiles on a GPU."""
 
 import torch
 from torch import Tensor
 
-from sparsefuse.errors import InputError
-from sparsefuse.ops.dispatch import operator
-from sparsefuse.ops.kdtree import nearest_rows
+from sparsefuse.errors import InputError, require_positive
+from sparsefuse.ops.dispatch import operator, uses_kernels
+from sparsefuse.ops.kdtree import gaussian_density, nearest_rows
 from sparsefuse.ops.segments import Segments, spans
+from sparsefuse.ops.voxels import normalize
 
 MAX_RANK = 1024  # the kernel keeps k·dilation candidates in registers
 
 
 class NeighborSearch:
-    """Answers kNN queries against `coord` [N, 3]. It is right for any coordinates, and fastest in the unit cube."""
+    """Answers queries against `coord` [N, 3]. `unit` says that each cloud already fills the unit cube."""
 
-    def __init__(self, coord: Tensor, clouds: Segments) -> None:
-        self._coord, self._bounds = coord, clouds.bounds
-        self._order = _spatial_order(coord, clouds.owner, len(clouds.bounds) - 1)
+    def __init__(self, coord: Tensor, clouds: Segments, unit: bool = False) -> None:
+        self._coord, self._bounds, self._owner = coord, clouds.bounds, clouds.owner
+        cube = coord if unit or not uses_kernels(coord) else normalize(coord, clouds).coord
+        self._order = _spatial_order(cube, clouds.owner, len(clouds.bounds) - 1)
 
     def query(self, centres: Tensor, cloud: Tensor, k: int, dilation: int = 1) -> Tensor:
         """Every `dilation`-th of the `k·dilation` nearest points, nearest first: [Q, 3], integer [Q] -> int32 [Q, k].
@@ -27,6 +29,11 @@ class NeighborSearch:
         if not (k > 0 and 0 < k * dilation <= MAX_RANK):
             raise InputError(f"neighbors × dilation must be from 1 to {MAX_RANK}, not {k} × {dilation}")
         return _nearest(centres, cloud, self._coord, self._order, self._bounds, k, dilation)
+
+    def density(self, radius: float, variance: float) -> Tensor:
+        """`Σ exp(−d² / 2·variance)` over each point's cloud-mates within `radius`, itself included: [N]."""
+        require_positive(radius=radius, variance=variance)
+        return _density(self._coord, self._order, self._owner, self._bounds, radius, variance)
 
 
 @operator(lambda coord, owner, clouds: torch.empty_like(owner))
@@ -51,3 +58,10 @@ def _nearest(
             found = nearest_rows(points[span], queries[asked].numpy(), depth)[:, ::step].astype("int32")
             out[asked, : found.shape[1]] = torch.from_numpy(found) + span.start
     return out.to(centres.device)
+
+
+@operator(lambda coord, *_: coord.new_empty(coord.shape[0]))
+def _density(coord: Tensor, order: Tensor, owner: Tensor, bounds: Tensor, radius: float, variance: float) -> Tensor:
+    points = coord.detach().cpu().contiguous().numpy()
+    parts = [gaussian_density(points[span], radius, variance) for span in spans(bounds) if span.stop > span.start]
+    return torch.cat([coord.new_empty(0, device="cpu"), *map(torch.from_numpy, parts)]).to(coord.device)

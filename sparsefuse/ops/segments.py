@@ -1,4 +1,4 @@
-"""Means and blends over the clouds of a ragged batch."""
+"""Means, maxima and blends over the clouds of a ragged batch."""
 
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -22,6 +22,11 @@ class Segments(NamedTuple):
         owner = torch.bucketize(torch.arange(rows, device=offset.device), offset, right=True)
         return cls(torch.nn.functional.pad(offset, (1, 0)), owner)
 
+    @classmethod
+    def from_owner(cls, owner: Tensor, clouds: int) -> "Segments":
+        """From each row's cloud, int64 [N], which must not fall."""
+        return cls(torch.searchsorted(owner, torch.arange(clouds + 1, device=owner.device)), owner)
+
 
 def spans(bounds: Tensor) -> list[slice]:
     """Each cloud's rows. This reads the bounds on the host, so only portable versions call it."""
@@ -39,6 +44,13 @@ def segment_mean(x: Tensor, clouds: Segments, rows: Tensor | None = None, backen
     return _Mean.apply(x, rows, *clouds)
 
 
+def segment_max(x: Tensor, clouds: Segments) -> Tensor:
+    """The maximum of `x` in each cloud: [N, C] -> [B, C]. An empty cloud gives zeros."""
+    if len(x) == 0:
+        return x.sum(0).expand(len(clouds.bounds) - 1, -1)
+    return x.gather(0, _cloud_argmax(x.detach(), clouds.bounds)) * (clouds.bounds.diff() > 0)[:, None]
+
+
 def segment_mix(a: Tensor, b: Tensor, logit: Tensor, clouds: Segments, rows: Tensor | None = None) -> Tensor:
     """`s·a + (1 − s)·b` with each cloud's own `s = sigmoid(logit)`: [N, C], [N, C], [B, C] -> [N, C].
 
@@ -46,6 +58,12 @@ def segment_mix(a: Tensor, b: Tensor, logit: Tensor, clouds: Segments, rows: Ten
     """
     a = autocast(a)
     return _Mix.apply(a, b.to(a.dtype), logit.to(wide(a)), rows, clouds.bounds)
+
+
+def segment_gate(x: Tensor, logit: Tensor, clouds: Segments) -> Tensor:
+    """`s·x` with each cloud's own `s = sigmoid(logit)`: [N, C], [B, C] -> [N, C]."""
+    x = autocast(x)
+    return _Mix.apply(x, None, logit.to(wide(x)), None, clouds.bounds)
 
 
 @operator(lambda x, rows, bounds: x.new_empty((bounds.shape[0] - 1, x.shape[1]), dtype=wide(x)))
@@ -56,6 +74,17 @@ def _cloud_mean(x: Tensor, rows: Tensor | None, bounds: Tensor) -> Tensor:
         x = x.to(wide(x))
         sums = [tally(rows[span], len(x)).to(x.dtype) @ x for span in spans(bounds)]
     return torch.stack(sums) / bounds.diff().clamp(min=1)[:, None]
+
+
+@operator(lambda x, bounds: bounds.new_empty((bounds.shape[0] - 1, x.shape[1])))
+def _cloud_argmax(x: Tensor, bounds: Tensor) -> Tensor:
+    """The row of each column's maximum in each cloud, and row 0 for an empty one."""
+    out = bounds.new_zeros((len(bounds) - 1, x.shape[1]))
+    for cloud, span in enumerate(spans(bounds)):
+        if size := span.stop - span.start:  # pooling runs along the columns, several times as fast as `argmax`
+            image = x[span].contiguous()[None, None].permute(0, 3, 1, 2)
+            out[cloud] = torch.nn.functional.max_pool2d(image, (1, size), return_indices=True)[1].flatten() + span.start
+    return out
 
 
 class _Mean(torch.autograd.Function):
@@ -76,25 +105,34 @@ class _Mean(torch.autograd.Function):
 
 
 @operator(lambda a, *_: a.new_empty(a.shape))
-def _mix(a: Tensor, b: Tensor, share: Tensor, rows: Tensor | None, bounds: Tensor) -> Tensor:
-    out = b.clone(memory_format=torch.contiguous_format) if rows is None else b.index_select(0, rows)
+def _mix(a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor) -> Tensor:
+    """No `b` stands for zeros."""
+    if b is None:
+        out = a.new_zeros(a.shape)
+    else:
+        out = b.clone(memory_format=torch.contiguous_format) if rows is None else b.index_select(0, rows)
     for span, weight in zip(spans(bounds), share.to(a.dtype), strict=True):
         out[span].lerp_(a[span], weight)
     return out
 
 
-@operator(lambda grad, a, b, share, *_: (a.new_empty(a.shape), share.new_empty(b.shape), share.new_empty(share.shape)))
+def _allocate_gradients(grad: Tensor, out: Tensor, b: Tensor | None, share: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return out.new_empty(out.shape), share.new_zeros(0 if b is None else b.shape), share.new_empty(share.shape)
+
+
+@operator(_allocate_gradients)
 def _mix_backward(
-    grad: Tensor, out: Tensor, b: Tensor, share: Tensor, rows: Tensor | None, bounds: Tensor
+    grad: Tensor, out: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `a` and `b`, and each cloud's `Σ grad·(out − b)`."""
-    grad_a, grad_b, moment = out.new_empty(out.shape), share.new_zeros(b.shape), share.new_empty(share.shape)
+    grad_a, grad_b, moment = _allocate_gradients(grad, out, b, share)
     rows = torch.arange(len(out), device=out.device) if rows is None else rows
     for cloud, span in enumerate(spans(bounds)):
-        gap = b.index_select(0, rows[span]).sub_(out[span])
+        gap = out[span].neg() if b is None else b.index_select(0, rows[span]).sub_(out[span])
         moment[cloud] = -gap.mul_(grad[span]).sum(0, dtype=share.dtype)
         torch.mul(grad[span], share[cloud].to(out.dtype), out=grad_a[span])
-        grad_b.index_add_(0, rows[span], grad[span] * (1 - share[cloud]))
+        if b is not None:
+            grad_b.index_add_(0, rows[span], grad[span] * (1 - share[cloud]))
     return grad_a, grad_b, moment
 
 
@@ -102,7 +140,7 @@ class _Mix(torch.autograd.Function):
     """`s·(a − b)` is `out − b`, so the backward pass needs no `a`, only the output that the next layer keeps anyway."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, logit: Tensor, rows: Tensor | None, bounds: Tensor) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor | None, logit: Tensor, rows: Tensor | None, bounds: Tensor) -> Tensor:
         share = logit.sigmoid()
         out = _mix(a, b, share, rows, bounds)
         ctx.save_for_backward(out, b, share, rows, bounds)
@@ -112,4 +150,4 @@ class _Mix(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         out, b, share, rows, bounds = ctx.saved_tensors
         grad_a, grad_b, moment = _mix_backward(grad, out, b, share, rows, bounds)
-        return grad_a, grad_b.to(grad.dtype), moment * (1 - share), None, None
+        return grad_a, None if b is None else grad_b.to(grad.dtype), moment * (1 - share), None, None

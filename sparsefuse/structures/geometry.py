@@ -34,5 +34,5 @@ class Geometry:
     def neighbors(self, voxels: Voxels, k: int, dilation: int) -> Tensor:
         """The dilated nearest points of each voxel's centre, int32 [V, k]."""
         if self._search is None:
-            self._search = ops.NeighborSearch(self.unit.coord, self.clouds)
+            self._search = ops.NeighborSearch(self.unit.coord, self.clouds, unit=True)
         return self._search.query(voxels.centres, voxels.grid.coords[:, 0], k, dilation)

@@ -1,12 +1,13 @@
 """The sites of a sparse tensor, and everything that depends on them alone."""
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-from sparsefuse.ops import NeighborTable, Sites, Window
+from sparsefuse.ops import NeighborTable, Segments, Sites, Window
 from sparsefuse.ops.keys import distinct
 
 Derived = TypeVar("Derived")
@@ -46,10 +47,12 @@ class Link:
 class Grid:
     """Voxel sites, with their coarser grids and links cached. Nothing points back, so a batch is freed at once."""
 
-    def __init__(self, sites: Sites, distinct: bool = False) -> None:
+    def __init__(self, sites: Sites, distinct: bool = False, ordered: bool = False) -> None:
+        """`distinct` promises that no site repeats, and `ordered` that they also lie in (batch, x, y, z) order."""
         self.sites = sites
-        self._checked = distinct
-        self._merged: tuple[Grid, Tensor] | None = None
+        self._repeats = False if distinct or ordered else None
+        self._is_ordered = ordered
+        self._ordered: tuple[Grid, Tensor] | None = None
         self._coarser: dict[Hashable, Grid] = {}
         self._links: dict[Hashable, list[Link]] = {}
 
@@ -57,22 +60,33 @@ class Grid:
     def coords(self) -> Tensor:
         return self.sites.coords
 
+    @cached_property
+    def clouds(self) -> Segments:
+        """The rows of each cloud, up to the last that the box holds. The grid must be ordered."""
+        assert self._is_ordered
+        with torch.inference_mode(False):
+            return Segments.from_owner(self.coords[:, 0].long().contiguous(), self.sites.box.high[0] + 1)
+
+    def ordered(self) -> "tuple[Grid, Tensor] | None":
+        """The ordered grid of distinct sites and each row's place in it, int64 [V]; None if it is known to be this."""
+        if self._ordered is None and not self._is_ordered:
+            with torch.inference_mode(False):
+                coords, rows = distinct(self.coords, self.sites.box)
+            self._ordered = Grid(Sites(coords, self.sites.box), ordered=True), rows
+        return self._ordered
+
     def merged(self) -> "tuple[Grid, Tensor] | None":
-        """The grid of distinct sites and each row's place in it, int64 [V]; None if no site repeats."""
-        if not self._checked:
-            if self.sites.has_repeats():
-                with torch.inference_mode(False):
-                    coords, rows = distinct(self.coords, self.sites.box)
-                self._merged = Grid(Sites(coords, self.sites.box), distinct=True), rows
-            self._checked = True
-        return self._merged
+        """`ordered()` if a site repeats, and otherwise None."""
+        if self._repeats is None:
+            self._repeats = self.sites.has_repeats()
+        return self.ordered() if self._repeats else None
 
     def coarser(self, window: Window, rule: SiteRule = "floor") -> "Grid":
         """The output sites of a strided window, in (batch, x, y, z) order."""
         key = window.stride if rule == "floor" else tuple(window)
         if key not in self._coarser:
             sites = self.sites.floored(window.stride) if rule == "floor" else self.sites.touched(window)
-            self._coarser[key] = Grid(sites, distinct=True)
+            self._coarser[key] = Grid(sites, ordered=True)
         return self._coarser[key]
 
     def link(self, coarse: "Grid", window: Window) -> Link:

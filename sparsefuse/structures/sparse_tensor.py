@@ -40,33 +40,33 @@ class SparseTensor:
     def coords(self) -> Tensor:
         return self.grid.coords
 
+    @property
+    def clouds(self) -> ops.Segments:
+        """The rows of each cloud, of a tensor that is `ordered`."""
+        return self.grid.clouds
+
     def with_feat(self, feat: Tensor) -> "SparseTensor":
         """Other features, [V, D], on the same sites and with the same cached tables."""
         return SparseTensor(feat, self.grid)
 
     def merged(self) -> "SparseTensor":
         """This tensor with one row for each site."""
-        if (merged := self.grid.merged()) is None:
-            return self
-        grid, rows = merged
-        return SparseTensor(ops.scatter(self.feat, rows, len(grid.coords)), grid)
+        return self if self.grid.merged() is None else self.ordered()[0]
+
+    def ordered(self) -> "tuple[SparseTensor, Tensor | None]":
+        """One row for each site, in (batch, x, y, z) order, and each old row's place [V] unless nothing has moved."""
+        if (ordered := self.grid.ordered()) is None:
+            return self, None
+        grid, rows = ordered
+        return SparseTensor(ops.scatter(self.feat, rows, len(grid.coords)), grid), rows
 
     @classmethod
     def from_points(
         cls, points: Points, voxel_size: float, reduce: str = "mean", scatter: str = "auto"
     ) -> "tuple[SparseTensor, Tensor]":
         """The points' features reduced over cubes counted from each cloud's lowest corner, and each point's row [N]."""
-        require_positive(voxel_size=voxel_size)
-        clouds, coord = points.clouds, points.coord.detach().double()
-        low = ops.cloud_corners(coord, clouds)[0]
-        cells = (
-            ((coord - low.index_select(0, clouds.owner)) / voxel_size + _NUDGE).clamp_(max=2 * MAX_COORDINATE).long()
-        )
-        cells = torch.cat([clouds.owner[:, None], cells], 1)
-        box = Box.around(cells)
-        coords, rows = distinct(cells.int() if max(box.shape) < 2**31 else cells, box)
-        feat = ops.scatter(points.feat, rows, len(coords), reduce, scatter)
-        return cls(feat, Grid(ops.Sites(coords, box), distinct=True)), rows
+        grid, rows, _ = cubes(points, voxel_size)
+        return cls(ops.scatter(points.feat, rows, len(grid.coords), reduce, scatter), grid), rows
 
     def to_points(self, rows: Tensor) -> Tensor:
         """The features of each point's voxel: int64 [N] -> [N, C]."""
@@ -78,7 +78,7 @@ class SparseTensor:
         if dense.ndim != 5:
             raise InputError(f"a dense tensor must be [B, C, X, Y, Z], not {list(dense.shape)}")
         coords = (dense != 0).any(1).nonzero()
-        return cls(dense.movedim(1, -1)[coords.unbind(1)], Grid(ops.Sites(coords.int()), distinct=True))
+        return cls(dense.movedim(1, -1)[coords.unbind(1)], Grid(ops.Sites(coords.int()), ordered=True))
 
     def to_dense(self, shape: Sequence[int] | None = None, origin: Sequence[int] = (0, 0, 0)) -> Tensor:
         """[B, C, X, Y, Z] with the site `origin` at index zero. `shape` is (B, X, Y, Z); by default the least."""
@@ -97,6 +97,18 @@ class SparseTensor:
 
     def __repr__(self) -> str:
         return f"SparseTensor({len(self.feat)} voxels, {self.feat.shape[1]} channels)"
+
+
+def cubes(points: Points, size: float) -> tuple[Grid, Tensor, Tensor]:
+    """The cubes that hold points, each point's cube, int64 [N], and its place in there from 0 to 1, float64 [N, 3]."""
+    require_positive(voxel_size=size)
+    clouds, coord = points.clouds, points.coord.detach().double()
+    low = ops.cloud_corners(coord, clouds)[0]
+    place = ((coord - low.index_select(0, clouds.owner)) / size + _NUDGE).clamp_(max=2 * MAX_COORDINATE)
+    cells = torch.cat([clouds.owner[:, None], place.long()], 1)
+    box = Box.around(cells)
+    coords, rows = distinct(cells.int() if max(box.shape) < 2**31 else cells, box)
+    return Grid(ops.Sites(coords, box), ordered=True), rows, place.frac_()
 
 
 def _checked(coords: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
 
 from sparsefuse.models.checkpoint import read_checkpoint
-from sparsefuse.training.module import Segmentation
+from sparsefuse.training.module import Learner
 
 
 class RunFiles(Checkpoint):
@@ -15,7 +15,7 @@ class RunFiles(Checkpoint):
 
     def __init__(self, folder: Path, config_source: str, checkpoints: bool) -> None:
         self.folder, self.config_source, self.checkpoints = folder, config_source, checkpoints
-        self.best = read_checkpoint(folder / "best.ckpt").miou if (folder / "best.ckpt").exists() else None
+        self.best = read_checkpoint(folder / "best.ckpt").score if (folder / "best.ckpt").exists() else None
 
     def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         """The config marks the folder as a run's, so it waits until a step has shown that the run can start."""
@@ -27,9 +27,9 @@ class RunFiles(Checkpoint):
         self._save(trainer, "last.ckpt", weights_only=False)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        miou = cast(Segmentation, pl_module).metrics.get("miou")
-        if miou is not None and (self.best is None or miou > self.best):
-            self.best = miou
+        score = cast(Learner, pl_module).score
+        if score is not None and (self.best is None or score > self.best):
+            self.best = score
             self._save(trainer, "best.ckpt", weights_only=True)
 
     def _save(self, trainer: Trainer, name: str, weights_only: bool) -> None:

@@ -1,5 +1,7 @@
 """Losses: each maps a `Prediction` and int64 labels [N] to a scalar, and is zero when every label is ignored."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -13,16 +15,27 @@ class CrossEntropy(nn.Module):
     """The sum of every head's cross-entropy (PVC section 3.2).
 
     `jaccard` weighs an added term, one minus the soft IoU of the classes in the batch, which favours rare classes.
+    `weights` holds one for each class, and `smoothing` moves that share of each label to all classes.
     """
 
-    def __init__(self, jaccard: float = 0.0) -> None:
+    weights: Tensor | None
+
+    def __init__(self, jaccard: float = 0.0, weights: Any = None, smoothing: float = 0.0) -> None:
         super().__init__()
-        self.jaccard = jaccard
+        self.jaccard, self.smoothing = jaccard, smoothing
+        self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
 
     def forward(self, prediction: Prediction, label: Tensor) -> Tensor:
         heads, counted = prediction.heads, label != IGNORE
         labels = label.repeat(len(heads))
-        loss = nn.functional.cross_entropy(heads.flatten(0, 1), labels, ignore_index=IGNORE, reduction="sum")
+        loss = nn.functional.cross_entropy(
+            heads.flatten(0, 1),
+            labels,
+            self.weights,
+            ignore_index=IGNORE,
+            reduction="sum",
+            label_smoothing=self.smoothing,
+        )
         loss = loss / counted.sum().clamp(min=1)
         if not self.jaccard:
             return loss

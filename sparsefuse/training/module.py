@@ -1,7 +1,6 @@
-"""The Lightning module: random blocks in training, whole rooms in scoring."""
+"""The Lightning module: random samples in training, and the task's held-out data in scoring."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 from math import ceil
 from typing import Any
 
@@ -10,41 +9,38 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Sampler
-from torchmetrics.classification import MulticlassConfusionMatrix
 
-from sparsefuse.config import EvaluationSettings, LoaderSettings
-from sparsefuse.data import IGNORE, Batch, Blocks, Room, TrainingBlocks
+from sparsefuse.config import LoaderSettings
+from sparsefuse.data import Batch
 from sparsefuse.errors import InputError
-from sparsefuse.inference import optimize, predict_room
+from sparsefuse.inference import Voter, optimize
 from sparsefuse.models.checkpoint import describe
-from sparsefuse.registry import build
-from sparsefuse.training.metrics import scores
+from sparsefuse.registry import build, takes
 from sparsefuse.training.optimizers import run_length
+from sparsefuse.training.tasks import Task
 
 
-class Segmentation(LightningModule):
-    train_rooms: Sequence[Room]
-    val_rooms: Sequence[Room]
-    first_prediction: np.ndarray  # the labels that the latest scoring gave the first room
+class Learner(LightningModule):
+    loss: nn.Module  # set for training
+    spacing: float | None = None
 
-    def __init__(self, model: nn.Module, config: dict[str, Any], classes: Sequence[str]) -> None:
+    def __init__(self, model: nn.Module, config: dict[str, Any], task: Task) -> None:
         super().__init__()
-        self.model, self.config, self.classes = model, config, classes
-        self.blocks: Blocks = build(config["preprocess"])
-        self.augment = [build(step) for step in config["augment"]]
-        self.loss, self.schedule = build(config["loss"]), build(config["schedule"])
-        self.loader, self.evaluation = LoaderSettings(**config["loader"]), EvaluationSettings(**config["evaluation"])
-        self.confusion = MulticlassConfusionMatrix(len(classes), ignore_index=IGNORE, validate_args=False)
+        self.model, self.config, self.task = model, config, task
+        self.schedule, self.loader = build(config["schedule"]), LoaderSettings(**config["loader"])
         self.blocks_seen = 0
         self.metrics: dict[str, Any] = {}  # of the present weights; empty until they are scored
-        self._predict: Callable[[Room], np.ndarray] | None = None
-        if model.in_channels != self.blocks.channels:
+        self._voter: Voter | None = None
+        if model.in_channels != task.preprocess.channels:
             raise InputError(
-                f"model.in_channels is {model.in_channels}, but preprocess.features={self.blocks.features} "
-                f"are {self.blocks.channels} wide"
+                f"model.in_channels is {model.in_channels}, but preprocess.features="
+                f"{task.preprocess.features + task.preprocess.fields} are {task.preprocess.channels} wide"
             )
-        if model.num_classes != len(classes):
-            raise InputError(f"model.num_classes is {model.num_classes}, but the data has {len(classes)} classes")
+        if model.num_classes != len(task.classes):
+            raise InputError(f"model.num_classes is {model.num_classes}, but the data has {len(task.classes)} classes")
+        if getattr(model, "per_cloud", False) != task.per_cloud:
+            wanted = "each shape" if task.per_cloud else "each point"
+            raise InputError(f"{config['data']['type']} labels {wanted}, and {config['model']['type']} does not")
 
     def train_dataloader(self) -> DataLoader:
         on_gpu = self.trainer.strategy.root_device.type == "cuda"
@@ -52,11 +48,11 @@ class Segmentation(LightningModule):
         if isinstance(workers, str):  # on a CPU the network wants every core
             workers = min(8, torch.get_num_threads()) if on_gpu else 0
         return DataLoader(
-            TrainingBlocks(self.train_rooms, self.blocks, self.augment, self.config["seed"]),
+            self.task.training_samples(self.config["seed"]),
             self.loader.batch_size,
             sampler=_UnseenBlocks(self),
             num_workers=workers,
-            collate_fn=self.blocks.collate,
+            collate_fn=self.task.preprocess.collate,
             pin_memory=on_gpu,
             persistent_workers=workers > 0,
         )
@@ -73,7 +69,16 @@ class Segmentation(LightningModule):
             return batch
         return Batch(*(part.to(device, non_blocking=device.type == "cuda") for part in batch))  # type: ignore[arg-type]
 
+    def on_train_batch_start(self, batch: Batch, index: int) -> None:
+        """The last `freeze_norms` share of a run trains on the norms' running statistics, which inference will use."""
+        if self.global_step >= (1 - self.config["freeze_norms"]) * self.trainer.max_steps:
+            for module in self.model.modules():
+                if isinstance(module, nn.BatchNorm1d):
+                    module.eval()
+
     def training_step(self, batch: Batch, index: int) -> Tensor:
+        seed = np.random.SeedSequence([self.config["seed"], self.blocks_seen, self.global_rank]).generate_state(1)
+        torch.manual_seed(int(seed[0]))  # Lightning restores no random state, and dropout must resume too
         loss = self.loss(self.model(batch.points), batch.label)
         self.metrics = {}
         self.blocks_seen += len(batch.points.offset) * self.trainer.world_size
@@ -84,42 +89,45 @@ class Segmentation(LightningModule):
         length = run_length(self.loader.steps_per_epoch, self.config["trainer"])
         # Lightning cannot clip the gradients of a fused optimizer under mixed precision.
         fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
-        optimizer = build({"fused": fused, **self.config["optimizer"]}, self.parameters())
+        spec = self.config["optimizer"]
+        optimizer = build(
+            {**({"fused": fused} if takes(spec, "fused", "optimizer") else {}), **spec}, self.parameters()
+        )
         factor = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda s: self.schedule(s, *length))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": factor, "interval": "step"}}
 
     def val_dataloader(self) -> DataLoader:
-        """Room numbers. Every rank gets equally many, and skips those past the last room."""
+        """Step numbers. Every rank gets equally many, and skips those past the last."""
         ranks = self.trainer.world_size
-        numbers = range(self.global_rank, ceil(len(self.val_rooms) / ranks) * ranks, ranks)
+        numbers = range(self.global_rank, ceil(self.task.steps / ranks) * ranks, ranks)
         return DataLoader(numbers, batch_size=None)  # type: ignore[arg-type]
 
     def on_validation_epoch_start(self) -> None:
-        self.confusion.reset()
-        self._predict = partial(
-            predict_room, optimize(self.model), blocks=self.blocks, device=self.device, **vars(self.evaluation)
-        )
+        task = self.task
+        task.reset()
+        self._voter = Voter(optimize(self.model), task.preprocess, task.evaluation, task.augment, self.device)
 
     def validation_step(self, number: int, index: int) -> None:
-        if number < len(self.val_rooms):
-            assert self._predict is not None
-            predicted = self._predict(self.val_rooms[number])
-            truth = self.val_rooms[number].points["label"].astype(np.int64)
-            self.confusion.update(torch.from_numpy(predicted).to(self.device), torch.from_numpy(truth).to(self.device))
-            if number == 0:
-                self.first_prediction = predicted
+        if number < self.task.steps:
+            assert self._voter is not None
+            self.task.score(self._voter, number)
 
     def on_validation_epoch_end(self) -> None:
-        self._predict = None
-        if self.trainer.sanity_checking:
-            return
-        batches = self.trainer.num_val_batches[0]
-        rooms = min(len(self.val_rooms), int(batches) * self.trainer.world_size)
-        self.metrics = {**scores(self.confusion.compute(), self.classes), "rooms": rooms}
-        self.log_dict({"miou": self.metrics["miou"], "oa": self.metrics["oa"]}, prog_bar=True, batch_size=1)
+        self._voter = None
+        if not self.trainer.sanity_checking:
+            self.metrics = self.task.result()
+            logged = {key: self.metrics[key] for key in (self.task.headline, "oa") if key in self.metrics}
+            self.log_dict(logged, prog_bar=True, batch_size=1)
+
+    @property
+    def score(self) -> float | None:
+        return self.metrics.get(self.task.headline)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update(describe(self.config, self.classes, self.metrics.get("miou")), blocks_seen=self.blocks_seen)
+        data = self.task.data
+        facts = {"miou": self.metrics.get("miou"), "score": self.score, "spacing": self.spacing}
+        labels = {"label_values": list(data.label_values), "ignore_value": data.ignore_value}
+        checkpoint.update(describe(self.config, self.task.classes, **facts, **labels), blocks_seen=self.blocks_seen)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.blocks_seen = checkpoint["blocks_seen"]
@@ -128,7 +136,7 @@ class Segmentation(LightningModule):
 class _UnseenBlocks(Sampler[int]):
     """This rank's share of the next epoch of blocks. It starts where training stands, even in mid-epoch."""
 
-    def __init__(self, module: Segmentation) -> None:
+    def __init__(self, module: Learner) -> None:
         self.module = module
 
     def __len__(self) -> int:

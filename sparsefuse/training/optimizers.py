@@ -8,8 +8,9 @@ import torch
 
 from sparsefuse.errors import InputError, require_positive
 from sparsefuse.registry import register
+from sparsefuse.training.muon import Muon
 
-for _optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD):
+for _optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, Muon):
     register("optimizer")(_optimizer)
 
 

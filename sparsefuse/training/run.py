@@ -17,17 +17,19 @@ from omegaconf import DictConfig
 from rich.console import Console
 
 from sparsefuse.config import as_dict, as_source, load_config, make_config
-from sparsefuse.data import RoomDataset
+from sparsefuse.data import LabelledData
 from sparsefuse.engines import engines_of
 from sparsefuse.errors import InputError
-from sparsefuse.inference.picture import save_picture
+from sparsefuse.io.files import atomic
 from sparsefuse.models.checkpoint import Checkpoint, read_checkpoint
 from sparsefuse.registry import build
 from sparsefuse.training.callbacks import ProgressBar, RunFiles
 from sparsefuse.training.folders import claim, folder_to_resume, new_folder
-from sparsefuse.training.metrics import score_table
-from sparsefuse.training.module import Segmentation
+from sparsefuse.training.metrics import report
+from sparsefuse.training.module import Learner
 from sparsefuse.training.optimizers import run_length
+from sparsefuse.training.survey import class_weights
+from sparsefuse.training.tasks import Task
 
 _SECTIONS = ("model", "data", "preprocess", "loss", "optimizer", "schedule")
 _TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "log_every_n_steps": 10, "enable_model_summary": False}
@@ -52,33 +54,54 @@ def train(
 
     seed_everything(settings.seed, verbose=False)
     values = as_dict(settings)
-    dataset: RoomDataset = build(values["data"])
+    task = Task.of(values, build(values["data"]))
     if last:
-        _check_unchanged(last, values, dataset, ("model", "preprocess", "optimizer"))
-    module = Segmentation(build(values["model"]), values, dataset.classes)
-    module.train_rooms, module.val_rooms = dataset.rooms("train"), dataset.rooms("val")
+        _check_unchanged(last, values, task.data, ("model", "preprocess", "optimizer"))
+    module = Learner(build(values["model"]), values, task)
+    if values["init_from"] and not last:
+        fresh = read_checkpoint(values["init_from"]).initialize(module.model)
+        _log.info("Starting from %s; new weights: %s", values["init_from"], ", ".join(fresh) or "none")
+    _fit_to_data(module, last)
 
     files = RunFiles(folder, as_source(settings), values["trainer"].get("enable_checkpointing", True))
     with _session(settings, module, folder, files, resume) as trainer:
         trainer.fit(module, ckpt_path=folder / "last.ckpt" if last else None, weights_only=True)
         steps = {"step": trainer.global_step, "resumed_from_step": last.step if last else 0}
-        return _score(trainer, module, dataset, folder, steps)
+        return _score(trainer, module, folder, steps)
 
 
 def test(
     checkpoint: str | Path, work_dir: str | Path | None = None, overrides: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Scores a checkpoint on the held-out rooms, and returns what it writes to `metrics.json`."""
+    """Scores a checkpoint on the held-out data, and returns what it writes to `metrics.json`."""
     stored = read_checkpoint(checkpoint)
     settings = make_config({**stored.config, "trainer": {}}, overrides)  # the training machine's settings stay there
     values = as_dict(settings)
-    dataset: RoomDataset = build(values["data"])
-    _check_unchanged(stored, values, dataset, ("model", "preprocess"))
+    task = Task.of(values, build(values["data"]))
+    _check_unchanged(stored, values, task.data, ("model", "preprocess"))
     folder = new_folder(work_dir, Path(checkpoint).with_name(f"test_{Path(checkpoint).stem}"))
-    module = Segmentation(stored.restore(**values["model"]), values, stored.classes)
-    module.val_rooms = dataset.rooms("val")
+    module = Learner(stored.restore(**values["model"]), values, task)
+    task.load(train=False)
+    task.export_to = folder
     with _session(settings, module, folder) as trainer:
-        return _score(trainer, module, dataset, folder, {"step": stored.step})
+        return _score(trainer, module, folder, {"step": stored.step, "noise": task.evaluation.noise})
+
+
+def _fit_to_data(module: Learner, last: Checkpoint | None) -> None:
+    """Reads the data, and settles what depends on it: the input fields' scales and the classes' weights."""
+    config, task = module.config, module.task
+    survey = task.load(train=True)
+    assert survey is not None
+    module.spacing = survey.spacing
+    if task.preprocess.fields:
+        stored = last.config["preprocess"]["scales"] if last else {}
+        config["preprocess"]["scales"] = task.preprocess.scales = survey.scales | task.preprocess.scales | stored
+    weights = class_weights(config["loss"].get("weights"), task.classes, survey.counts)
+    module.loss = build({**config["loss"], **({"weights": weights} if weights else {})})
+    if survey.held_out is not None:
+        Console(stderr=True).print(survey.table(task.classes, weights))
+    if absent := [name for name, count in zip(task.classes, survey.counts, strict=True) if not count]:
+        _log.warning("Not in the training data, so never learnt: %s", ", ".join(absent))
 
 
 def _mixed_precision() -> str:
@@ -86,12 +109,12 @@ def _mixed_precision() -> str:
     return "16-mixed" if old_gpu else "bf16-mixed"
 
 
-def _check_unchanged(stored: Checkpoint, config: dict[str, Any], data: RoomDataset, sections: tuple[str, ...]) -> None:
+def _check_unchanged(stored: Checkpoint, config: dict[str, Any], data: LabelledData, sections: tuple[str, ...]) -> None:
     """Weights only mean something with the network, preprocessing and class order that they trained with."""
     for section in sections:
         before, now = stored.config[section], config[section]
         for key in {*before, *now} - {"engine", "scatter"}:
-            if before.get(key) != now.get(key):
+            if before.get(key) != now.get(key) and not (key == "scales" and key not in now):
                 raise InputError(f"{section}.{key} is fixed by the checkpoint at {before.get(key)}, not {now.get(key)}")
     if list(data.classes) != stored.classes:
         raise InputError(f"the checkpoint's classes are {stored.classes}, but the data's are {list(data.classes)}")
@@ -99,7 +122,7 @@ def _check_unchanged(stored: Checkpoint, config: dict[str, Any], data: RoomDatas
 
 @contextmanager
 def _session(
-    config: DictConfig, module: Segmentation, folder: Path, files: RunFiles | None = None, resume: bool = False
+    config: DictConfig, module: Learner, folder: Path, files: RunFiles | None = None, resume: bool = False
 ) -> Iterator[Trainer]:
     """A trainer, with the work folder locked. Only a run that has `files` logs to TensorBoard."""
     options = {**_TRAINER_DEFAULTS, "logger": files is not None, **as_dict(config)["trainer"]}
@@ -131,25 +154,15 @@ def _session(
         yield trainer
 
 
-def _score(
-    trainer: Trainer, module: Segmentation, dataset: RoomDataset, folder: Path, steps: dict[str, int]
-) -> dict[str, Any]:
+def _score(trainer: Trainer, module: Learner, folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
     if not module.metrics:
         trainer.validate(module, verbose=False)
-    metrics = {**module.metrics, **steps}
-    if not trainer.is_global_zero:
-        return metrics
-    if module.metrics:  # unless trainer.limit_val_batches is 0
-        metrics["coverage"] = dataset.coverage(metrics["rooms"])
-        console = Console(markup=False, highlight=False, soft_wrap=True)
-        console.print(score_table(metrics))
-        console.print(
-            f"mIoU {100 * metrics['miou']:.1f}, overall accuracy {100 * metrics['oa']:.1f}. {metrics['coverage']}"
-        )
-        if metrics["absent_classes"]:
-            console.print(f"Not in these rooms, and left out of the mean: {', '.join(metrics['absent_classes'])}.")
-    (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
-    if module.metrics:
-        save_picture(folder / "prediction.png", module.val_rooms[0], module.first_prediction, module.classes)
-        _log.info("Wrote %s and %s", folder / "metrics.json", folder / "prediction.png")
+    metrics = {**module.metrics, **facts}
+    if trainer.is_global_zero:
+        with atomic(folder / "metrics.json") as partial:
+            partial.write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+        if module.metrics:  # unless trainer.limit_val_batches is 0
+            Console(markup=False, highlight=False, soft_wrap=True).print(*report(metrics), sep="\n")
+            module.task.draw(folder)
+            _log.info("Wrote %s, and pictures beside it", folder / "metrics.json")
     return metrics

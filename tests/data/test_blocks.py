@@ -22,7 +22,7 @@ def random_room(extent, count, seed=0):
 @given(x=sides, y=sides, count=st.integers(1, 3000), overlap=st.sampled_from([0.0, 0.5]))
 def test_cores_cover_every_point(x, y, count, overlap):
     room, covered = random_room([x, y, 3], count), set()
-    for block, core in Blocks(points=50).cover(room, overlap, np.random.default_rng(0)):
+    for block, core in Blocks(points=50).cover(room, overlap):
         reach = abs(room.points["coord"][:, :2] - block.centre).max(1)
         assert set(np.flatnonzero(reach < 0.999)) <= set(core) <= set(np.flatnonzero(reach < 1.001))
         assert (reach[block.rows] < 1.501).all()
@@ -92,3 +92,52 @@ blocks.collate([data[0]])
 print(len(batch.points))
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "500\n"
+
+
+def test_a_spacing_keeps_one_point_of_each_cube():
+    room = random_room([3, 3, 1], 20_000)
+    ((block, _),) = Blocks(size=5, points=10**6, spacing=0.25).cover(room, 0)
+    cubes = ((room.points["coord"] + 1e-4) // 0.25).astype(int)
+    assert sorted(map(tuple, cubes[block.rows])) == sorted(set(map(tuple, cubes)))
+
+
+@pytest.mark.parametrize("spacing", [0, 0.1])
+def test_a_block_is_the_same_in_any_tile_that_holds_it(spacing):
+    room, blocks = random_room([9, 7, 3], 20_000), Blocks(points=300, spacing=spacing)
+    part = room.points[room.points["coord"][:, 0] < 5][::-1]
+    region = np.array([[0, 0], [1, 7]])
+    covers = [blocks.cover(own, 0.3, 1, region) for own in (room, Room.from_points("tile", part, room.extent))]
+    for (whole, _), (tile, _) in zip(*covers, strict=True):
+        assert np.array_equal(whole.room.take(whole.rows), tile.room.take(tile.rows))
+
+
+def tilted_plane():
+    rng = np.random.default_rng(0)
+    normal = np.float32([1, 2, 2]) / 3
+    coord = np.cross(rng.random((200, 3), np.float32), normal)
+    return Sample(coord, coord.copy(), coord.copy(), np.arange(200), np.tile(normal, (200, 1)), {"id": np.arange(200)})
+
+
+@given(name=st.sampled_from(["RandomTurnAndFlip", "RandomRotate", "RandomScale"]), seed=st.integers(0, 99))
+def test_normals_stay_perpendicular(name, seed):
+    sample, options = tilted_plane(), {"low": 0.5, "high": 2, "per_axis": True} if name == "RandomScale" else {}
+    sf.build({"type": name, **options})(sample, np.random.default_rng(seed))
+    np.testing.assert_allclose((sample.coord * sample.normal).sum(1), 0, atol=1e-5)
+    np.testing.assert_allclose(np.linalg.norm(sample.normal, axis=1), 1, atol=1e-5)
+
+
+@given(name=st.sampled_from(["RandomDropout", "RandomCrop"]), seed=st.integers(0, 99))
+def test_what_is_kept_of_a_sample_stays_together(name, seed):
+    whole, sample = tilted_plane(), tilted_plane()
+    sf.build({"type": name})(sample, np.random.default_rng(seed))
+    assert len(sample.label) >= (160 if name == "RandomDropout" else 48)
+    assert np.array_equal(sample.fields["id"], sample.label) and np.array_equal(sample.coord, whole.coord[sample.label])
+
+
+def test_height_is_above_the_ground_at_any_altitude():
+    x, y = (axis.ravel() for axis in np.mgrid[-20:20:0.25, -20:20:0.25])
+    on_roof = np.maximum(abs(x), abs(y)) < 1.5
+    coord = np.float32(np.c_[x, y, 900 + 1.5 * on_roof])
+    near = sf.data.features.height(Sample(coord, None, None, x))[:, 4:] + 1
+    assert not near[~on_roof].any()
+    assert near[(x == 0) & (y == 0)].tolist() == [[0, 0, 1.5, 1.5]]

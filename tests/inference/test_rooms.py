@@ -1,13 +1,16 @@
+from itertools import count
+
 import numpy as np
 import pytest
 import torch
-from matplotlib.image import imread
 
 import sparsefuse as sf
-from sparsefuse.data import Blocks, GeneratedRooms, Room
-from sparsefuse.inference import predict_room
-from sparsefuse.inference.picture import save_picture
+from sparsefuse.config import EvaluationSettings
+from sparsefuse.data import Blocks, Room
+from sparsefuse.data.augment import RandomRotate, RandomScale
+from sparsefuse.inference import Voter, room_probabilities
 from sparsefuse.models import Prediction
+from tests.oracles import close
 
 
 def layered_room():
@@ -27,20 +30,43 @@ def test_every_original_point_is_labelled_from_cores_alone(overlap):
         label = (points.coord[:, 2] / 2).round().long() + (points.coord[:, :2].abs().amax(1) > 1.001)
         return Prediction.average(9 * torch.eye(3)[label % 3][None])
 
-    predicted = predict_room(model, room, Blocks(points=600), batch_size=5, overlap=overlap)
+    predicted = room_probabilities(Voter(model, Blocks(points=600), EvaluationSettings(5, overlap)), room).argmax(1)
     assert predicted.tolist() == room.points["label"].tolist()
     assert set(seen) == {600}
 
 
 def test_a_diverged_model_is_not_scored():
     with pytest.raises(sf.InputError, match="on room sheets is NaN"):
-        predict_room(lambda p: Prediction.average(torch.full((1, len(p), 3), torch.nan)), layered_room(), Blocks())
+        room_probabilities(
+            Voter(lambda p: Prediction.single(torch.full((len(p), 3), torch.nan)), Blocks()), layered_room()
+        )
 
 
-def test_the_picture_shows_truth_and_prediction_apart(tmp_path):
-    data = GeneratedRooms(density=100)
-    room = data.rooms("val")[0]
-    save_picture(tmp_path / "room.png", room, np.zeros(len(room), int), [r"$\not math$", *data.classes[1:]])
-    _, truth, prediction = np.split(imread(tmp_path / "room.png")[60:480, :, :3], 3, axis=1)
-    first_class = np.array([31, 119, 180]) / 255
-    assert (abs(prediction - first_class).max(2) < 0.01).mean() > 0.05 > (abs(truth - first_class).max(2) < 0.01).mean()
+def test_votes_are_turned_and_noise_is_added_but_labels_stay_in_place():
+    room, seen = layered_room(), []
+
+    def model(points):
+        seen.append(points.coord)
+        return Prediction.single(9 * torch.eye(3)[(points.coord[:, 2] / 2).round().long()])
+
+    settings, augment = EvaluationSettings(votes=3, noise=0.05, batch_size=1), [RandomRotate(), RandomScale(3, 3)]
+    probabilities = room_probabilities(Voter(model, Blocks(size=10, points=900), settings, augment), room)
+    assert probabilities.argmax(1).tolist() == room.points["label"].tolist()
+    close(probabilities.sum(1), torch.ones(len(room)))
+    assert [(coord[:, 2] - (coord[:, 2] / 2).round() * 2).std().item() for coord in seen] == pytest.approx(
+        [0.05] * 3, 0.1
+    )
+    assert seen[0][:, 0].abs().max() < 2.7 < min(coord[:, 0].abs().max() for coord in seen[1:])
+
+
+def test_overlapping_blocks_leave_no_seam():
+    """Every block gives all its points one answer, and neighbouring blocks disagree as far as they can."""
+    x = np.linspace(0, 5, 2001)
+    room, calls = Room.from_arrays("line", np.c_[x, 0 * x, 0 * x], np.zeros((2001, 3)), 0), count()
+    voter = Voter(
+        lambda points: Prediction.single(20 * torch.eye(2)[next(calls) % 2].expand(len(points), 2)),
+        Blocks(),
+        EvaluationSettings(batch_size=1, overlap=0.25),
+    )
+    first = room_probabilities(voter, room)[room.points["row"].argsort(), 0]
+    assert first.max() > 0.99 and first.min() < 0.01 and first.diff().abs().max() < 0.01

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 import sparsefuse as sf
 from sparsefuse import ops
-from sparsefuse.models import PVCSegmenter
+from sparsefuse.models import APCFClassifier, PVCSegmenter
 from sparsefuse.ops import kernels
 from tests.conftest import use_kernels_on_cpu
 from tests.oracles import random_coords, random_points
@@ -43,6 +43,11 @@ def exercise(scale):
     with torch.autocast("cpu", torch.bfloat16):
         pvc(points).heads.sum().backward()
     sf.inference.optimize(pvc, torch.float16).model(sf.Points(points.coord.double(), points.feat))
+
+    with torch.autocast("cpu", torch.bfloat16):
+        APCFClassifier(3, 5, width=0.25, samples=(16 * scale, 8, 1), neighbors=(16, 64, 16))(
+            points
+        ).heads.sum().backward()
 
     feat = torch.randn(len(points), 32, requires_grad=True)
     ops.segment_gram(feat, None, points.clouds).sum().backward()

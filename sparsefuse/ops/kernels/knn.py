@@ -1,8 +1,9 @@
-"""Exact kNN with no distance matrix.
+"""Exact kNN and radius density with no distance matrix.
 
 Points are sorted along a Morton curve and cut into tiles, each with its bounding box. One program serves one query.
 It visits tiles nearest first, merges each into a sorted list held in registers, and stops at the first box that is
 farther than the last point it needs. A candidate is one int64: the bits of its squared distance above its row.
+For the density, one program serves a whole tile, and visits the tiles whose boxes come within the radius of its own.
 """
 
 import torch
@@ -27,13 +28,27 @@ def nearest(
     out: Tensor, centres: Tensor, cloud: Tensor, coord: Tensor, order: Tensor, bounds: Tensor, k: int, dilation: int
 ) -> None:
     size = max(32, power_of_two(k * dilation))
-    tiles, warps = cdiv(len(coord), size), max(1, size // 128)
-    points, boxes = coord.new_empty((tiles, 4, size)), coord.new_empty((6, tiles))
-    _tiles_kernel[(tiles,)](points, boxes, coord, order, len(coord), size, num_warps=warps)
+    points, boxes = _tiles(coord, order, size)
     _search_kernel[(len(centres),)](
-        out, centres, cloud, points, boxes, bounds, tiles, k, dilation, size, size.bit_length() - 1,
-        BOXES=256 if size == 32 else 128, num_warps=warps,
+        out, centres, cloud, points, boxes, bounds, len(points), k, dilation, size, size.bit_length() - 1,
+        BOXES=256 if size == 32 else 128, num_warps=max(1, size // 128),
     )  # fmt: skip
+
+
+def density(
+    out: Tensor, coord: Tensor, order: Tensor, owner: Tensor, bounds: Tensor, radius: float, variance: float
+) -> None:
+    points, boxes = _tiles(coord, order, 32)
+    _density_kernel[(len(points),)](
+        out, points, boxes, owner, bounds, len(coord), radius**2, -0.5 / variance, SIZE=32, BOXES=128, num_warps=2
+    )
+
+
+def _tiles(coord: Tensor, order: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    tiles = cdiv(len(coord), size)
+    points, boxes = coord.new_empty((tiles, 4, size)), coord.new_empty((6, tiles))
+    _tiles_kernel[(tiles,)](points, boxes, coord, order, len(coord), size, num_warps=max(1, size // 128))
+    return points, boxes
 
 
 @triton.jit(do_not_specialize=["points", "bits"])
@@ -91,10 +106,11 @@ def _distance_bits(dx, dy, dz):
 
 
 @triton.jit
-def _gap(boxes, tiles, tile, ok, axis: tl.constexpr, place):
+def _gap(boxes, tiles, tile, ok, axis: tl.constexpr, first, last):
+    """Along one axis, from the tiles' boxes to the stretch between `first` and `last`."""
     low = tl.load(boxes + 2 * axis * tiles + tile, mask=ok, other=0.0)
     high = tl.load(boxes + (2 * axis + 1) * tiles + tile, mask=ok, other=0.0)
-    return tl.maximum(tl.maximum(low - place, place - high), 0.0)
+    return tl.maximum(tl.maximum(low - last, first - high), 0.0)
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -115,7 +131,9 @@ def _search_kernel(
     for first in range(start // SIZE, last, BOXES):
         tile, ok = first + slots, first + slots < last
         gaps = _distance_bits(
-            _gap(boxes, tiles, tile, ok, 0, x), _gap(boxes, tiles, tile, ok, 1, y), _gap(boxes, tiles, tile, ok, 2, z)
+            _gap(boxes, tiles, tile, ok, 0, x, x),
+            _gap(boxes, tiles, tile, ok, 1, y, y),
+            _gap(boxes, tiles, tile, ok, 2, z, z),
         )
         # The slot replaces a gap's lowest bits, so one minimum finds both. Rounding down only visits more.
         gaps = tl.where(ok, gaps & -BOXES, _FAR) | slots
@@ -135,3 +153,32 @@ def _search_kernel(
 
     found = tl.where((best >> 32) < _FAR, best.to(tl.int32), -1)
     tl.store(out + query * K + lanes // stride, found, mask=(lanes % stride == 0) & (lanes // stride < K))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _density_kernel(out, points, boxes, owner, bounds, count, reach, falloff, SIZE: tl.constexpr, BOXES: tl.constexpr):
+    """`reach` is the squared radius. Sorting keeps clouds in place, so a tile's lanes have their rows' clouds."""
+    mine, tiles, lanes, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, SIZE), tl.arange(0, BOXES)
+    own = points + mine.to(tl.int64) * 4 * SIZE + lanes
+    x, y, z = tl.load(own), tl.load(own + SIZE), tl.load(own + 2 * SIZE)
+    start, end = cloud_rows(bounds, tl.load(owner + tl.minimum(mine * SIZE + lanes, count - 1)))
+    total = tl.zeros((SIZE, SIZE), tl.float32)
+    last = tl.cdiv(tl.max(end, 0), SIZE)
+    for first in range(tl.min(start, 0) // SIZE, last, BOXES):
+        tile, ok = first + slots, first + slots < last
+        gx = _gap(boxes, tiles, tile, ok, 0, tl.min(x, 0), tl.max(x, 0))
+        gy = _gap(boxes, tiles, tile, ok, 1, tl.min(y, 0), tl.max(y, 0))
+        gz = _gap(boxes, tiles, tile, ok, 2, tl.min(z, 0), tl.max(z, 0))
+        waiting = tl.where(ok & (gx * gx + gy * gy + gz * gz <= reach), slots, BOXES)
+        slot = tl.min(waiting, 0)
+        while slot < BOXES:
+            other = points + (first + slot).to(tl.int64) * 4 * SIZE + lanes[None, :]
+            dx, dy = tl.load(other) - x[:, None], tl.load(other + SIZE) - y[:, None]
+            dz = tl.load(other + 2 * SIZE) - z[:, None]
+            squared, places = dx * dx + dy * dy + dz * dz, (first + slot) * SIZE + lanes[None, :]
+            counted = (squared < reach) & (places >= start[:, None]) & (places < end[:, None])
+            total += tl.where(counted, tl.exp(squared * falloff), 0.0)
+            waiting = tl.where(waiting == slot, BOXES, waiting)
+            slot = tl.min(waiting, 0)
+    rows = tl.load(own + 3 * SIZE).to(tl.int32, bitcast=True)
+    tl.store(out + rows, tl.sum(total, 1), mask=mine * SIZE + lanes < count)

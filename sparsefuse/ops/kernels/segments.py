@@ -1,4 +1,4 @@
-"""Means and blends over clouds. A program takes one cloud, every few tiles of its rows and one block of columns."""
+"""Reductions and blends over clouds. A program takes a cloud, every few tiles of its rows and a block of columns."""
 
 import torch
 import triton
@@ -33,18 +33,28 @@ def cloud_mean(out: Tensor, x: Tensor, rows: Tensor | None, bounds: Tensor) -> N
     torch.sum(parts, 1, out=out)
 
 
-def mix(out: Tensor, a: Tensor, b: Tensor, share: Tensor, rows: Tensor | None, bounds: Tensor) -> None:
+def cloud_argmax(out: Tensor, x: Tensor, bounds: Tensor) -> None:
+    _argmax_kernel[len(out), cdiv(x.shape[1], 16)](out, x, bounds, x.shape[1], ROWS=128, COLUMNS=16)
+
+
+def mix(out: Tensor, a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor) -> None:
     grid, sizes = _launch(a, len(a), bounds)
     _mix_kernel[grid](out, a, b, share, rows, bounds, **sizes)
 
 
 def mix_backward(
-    out: tuple[Tensor, ...], grad: Tensor, mixed: Tensor, b: Tensor, share: Tensor, rows: Tensor | None, bounds: Tensor
+    out: tuple[Tensor, ...],
+    grad: Tensor,
+    mixed: Tensor,
+    b: Tensor | None,
+    share: Tensor,
+    rows: Tensor | None,
+    bounds: Tensor,
 ) -> None:
     grad_a, grad_b, moment = out
     grid, sizes = _launch(mixed, len(mixed), bounds)
     parts = share.new_empty((*grid[:2], mixed.shape[1]))
-    _mix_backward_kernel[grid](grad_a, grad_b.zero_(), parts, grad, mixed, b, share, rows, bounds, **sizes)
+    _mix_backward_kernel[grid](grad_a, grad_b, parts, grad, mixed, b, share, rows, bounds, **sizes)
     torch.sum(parts, 1, out=moment)
 
 
@@ -68,6 +78,21 @@ def _mean_kernel(parts, x, rows, bounds, C: tl.constexpr, ROWS: tl.constexpr, CO
 
 
 @triton.jit
+def _argmax_kernel(out, x, bounds, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    cloud, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    start, end = cloud_rows(bounds, cloud)
+    best, place = tl.full((ROWS, COLUMNS), float("-inf"), tl.float32), tl.zeros((ROWS, COLUMNS), tl.int32)
+    for first in range(start, end, ROWS):
+        own = first + tl.arange(0, ROWS)
+        values = load_tile(x, own, own < end, columns, C).to(tl.float32)
+        values = tl.where(values == values, values, float("inf"))  # a NaN wins, so that it shows
+        higher = (own < end)[:, None] & (values > best)
+        best, place = tl.where(higher, values, best), tl.where(higher, own[:, None], place)
+    winner = tl.min(tl.where(best == tl.max(best, 0)[None, :], place, end), 0)
+    store_row(out, cloud, columns, C, winner)
+
+
+@triton.jit
 def _mix_kernel(out, a, b, share, rows, bounds, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     cloud, part, split = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
@@ -76,9 +101,10 @@ def _mix_kernel(out, a, b, share, rows, bounds, C: tl.constexpr, ROWS: tl.conste
     for first in range(start + part * ROWS, end, split * ROWS):
         own = first + tl.arange(0, ROWS)
         ok = own < end
-        left = load_tile(a, own, ok, columns, C).to(tl.float32)
-        right = load_tile(b, _source(rows, own, ok), ok, columns, C).to(tl.float32)
-        store_tile(out, own, ok, columns, C, right + weight * (left - right))
+        mixed = weight * load_tile(a, own, ok, columns, C).to(tl.float32)
+        if b is not None:
+            mixed += (1 - weight) * load_tile(b, _source(rows, own, ok), ok, columns, C).to(tl.float32)
+        store_tile(out, own, ok, columns, C, mixed)
 
 
 @triton.jit
@@ -104,10 +130,12 @@ def _mix_backward_kernel(
     for first in range(start + part * ROWS, end, split * ROWS):
         own = first + tl.arange(0, ROWS)
         ok = own < end
-        source = _source(rows, own, ok)
         upstream = load_tile(grad, own, ok, columns, C).to(tl.float32)
-        result = load_tile(mixed, own, ok, columns, C).to(tl.float32)
-        total += upstream * (result - load_tile(b, source, ok, columns, C).to(tl.float32))
+        gap = load_tile(mixed, own, ok, columns, C).to(tl.float32)
+        if b is not None:
+            source = _source(rows, own, ok)
+            gap -= load_tile(b, source, ok, columns, C).to(tl.float32)
+            add_tile(grad_b, source, ok, columns, C, upstream * (1 - weight))
+        total += upstream * gap
         store_tile(grad_a, own, ok, columns, C, upstream * weight)
-        add_tile(grad_b, source, ok, columns, C, upstream * (1 - weight))
     store_row(parts, cloud * split + part, columns, C, tl.sum(total, 0))

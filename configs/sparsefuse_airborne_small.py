@@ -1,0 +1,33 @@
+"""SparseFuseNet on airborne LAS tiles, sized for two CPU cores. Start here for a data set of your own."""
+
+model = dict(
+    type="SparseFuseNet",
+    in_channels="auto",
+    num_classes="auto",
+    voxel_size=0.6,
+    channels=[24, 32, 48, 64],
+    depths=[0, 1, 1, 1],
+    engine="auto",
+)
+data = dict(
+    type="LabelledScans",
+    root="data/lidar",
+    label="classification",
+    classes=dict(ground=2, low_vegetation=3, medium_vegetation=4, high_vegetation=5, building=6),
+    ignore=[0, 1],
+)
+preprocess = dict(
+    type="Blocks",
+    size=25.0,
+    padding=0.0,
+    points=12_000,
+    features=["height", "local_shape"],
+    fields=["intensity", "return_number", "number_of_returns"],
+)
+augment = [dict(type="RandomTurnAndFlip"), dict(type="RandomRotate"), dict(type="RandomScale")]
+loader = dict(batch_size=3, steps_per_epoch=100)
+loss = dict(type="CrossEntropy", jaccard=2.0)
+optimizer = dict(type="AdamW", lr=6e-3, weight_decay=0.05)
+schedule = dict(type="WarmupCosine")
+evaluation = dict(batch_size=4, overlap=0.2)
+trainer = dict(max_epochs=4, check_val_every_n_epoch=4)

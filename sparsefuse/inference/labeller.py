@@ -1,0 +1,177 @@
+"""A checkpoint, ready to label scans."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from sparsefuse.config import EvaluationSettings
+from sparsefuse.data import Blocks, Shape
+from sparsefuse.data.room import point_spacing
+from sparsefuse.data.scan_inputs import ScanInputs, scan_inputs
+from sparsefuse.errors import InputError, require_positive
+from sparsefuse.inference.optimize import optimize
+from sparsefuse.inference.rooms import room_probabilities
+from sparsefuse.inference.shapes import shape_probabilities
+from sparsefuse.inference.tiles import BudgetError, TiledScan
+from sparsefuse.inference.voter import Voter
+from sparsefuse.io import Scan
+from sparsefuse.io.objects import as_scan
+from sparsefuse.models.checkpoint import read_checkpoint
+from sparsefuse.registry import build, lookup
+
+_SPARSEST = 8  # times the spacing in training: a 64th of the density, where feet for metres give an 11th
+_RESULT = np.dtype([("number", "<i2"), ("confidence", "<f4")])
+_log = logging.getLogger(__name__)
+
+
+class Labels(NamedTuple):
+    prediction: np.ndarray  # integer [N], in the label values of the training data; [1] from a classifier
+    confidence: np.ndarray  # float32 [N]: the predicted class's probability
+
+
+class Labeller:
+    """Labels scans with a checkpoint's model. `memory`, in GB, bounds the points held at once and changes no label.
+
+    `votes` and `overlap` replace the checkpoint's own. `unit` serves scans that state none.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | Path,
+        device: str | torch.device | None = None,
+        votes: int | None = None,
+        overlap: float | None = None,
+        unit: str | None = None,
+        memory: float = 2.0,
+        engine: str | None = None,
+    ) -> None:
+        require_positive(memory=memory)
+        self.checkpoint = stored = read_checkpoint(checkpoint)
+        self.classes, self.unit, self.memory = stored.classes, unit, memory
+        model, device = stored.restore(**({"engine": engine} if engine else {})), _device(device)
+        self.per_cloud: bool = getattr(model, "per_cloud", False)
+        changes = {key: value for key, value in (("votes", votes), ("overlap", overlap)) if value is not None}
+        settings = EvaluationSettings(**{**stored.config["evaluation"], "noise": 0.0, **changes})
+        self.preprocess = build(stored.config["preprocess"], kind="preprocessing")
+        augment = [build(step, kind="augmentation") for step in stored.config["augment"]]
+        self.voter = Voter(optimize(model.to(device)), self.preprocess, settings, augment, device)
+        values = [*stored.label_values, stored.ignore_value]
+        self._values = np.array(values, np.result_type(*map(np.min_scalar_type, values)))
+        # What a point costs: its record twice over, its votes, and the index arithmetic of the block that it is in.
+        self.tile_points = max(1, int(memory * 1e9 / (200 + 8 * len(self.preprocess.fields) + 12 * len(self.classes))))
+
+    def __call__(self, scan: Any, rgb: Any = None, **fields: Any) -> Labels:
+        """`scan` is a path, a `Scan`, an Open3D cloud or an array [N, 3 or more]; `rgb` and `fields` add to it."""
+        source = f"'{scan}'" if isinstance(scan, str | Path) else "the scan"
+        scan = as_scan(scan, rgb, fields)
+        with self.label([scan], source) as result:
+            return self.labels(result(slice(None)))
+
+    def labels(self, result: np.ndarray) -> Labels:
+        return Labels(self._values[result["number"]], np.array(result["confidence"]))
+
+    @contextmanager
+    def label(
+        self,
+        chunks: Iterable[Scan],
+        source: str,
+        scratch: Path | None = None,
+        advance: Callable[[float], object] = lambda share: None,
+    ) -> Iterator[Callable[[slice], np.ndarray]]:
+        """Gives a function from a run of rows to their class `number`, -1 without coordinates, and `confidence`."""
+        rows, is_stated = 0, self.unit is not None
+
+        def inputs() -> Iterator[ScanInputs]:
+            nonlocal rows, is_stated
+            for scan in chunks:
+                if len(scan):
+                    own = scan_inputs(scan, source, self.preprocess.needs, self.preprocess.fields, self.unit)
+                    yield own._replace(rows=own.rows + rows)
+                rows, is_stated = rows + len(scan), is_stated or scan.unit is not None
+
+        with tempfile.TemporaryDirectory(prefix=".sparsefuse-", dir=scratch) as folder:
+            if isinstance(self.preprocess, Blocks):
+                tiled = TiledScan(source, inputs(), self.preprocess, Path(folder))
+                _require_points(tiled.size, rows, source)
+                if not is_stated:
+                    self._check_unit(tiled)
+                parts = self._tile_results(tiled, advance)
+            else:
+                parts = iter([self._shape_result(list(inputs()), rows, source)])
+            results, size = Path(folder, "results"), 1 if self.per_cloud else rows
+            with results.open("wb") as file:
+                for start in range(0, size, 1 << 20):
+                    np.full(min(1 << 20, size - start), np.array((-1, 0), _RESULT)).tofile(file)
+            for places, probabilities in parts:
+                confidence, number = (values.numpy() for values in probabilities.max(1))
+                mapped = np.memmap(results, _RESULT, "r+")  # mapped anew each time, so that its pages do not pile up
+                mapped["number"][places], mapped["confidence"][places] = number, confidence
+                del mapped
+            yield lambda run: np.array(np.memmap(results, _RESULT, "r")[run])
+
+    def _tile_results(self, tiled: TiledScan, advance: Callable[[float], object]) -> Iterator[tuple[Any, torch.Tensor]]:
+        try:
+            for room, own, region in tiled.tiles(self.tile_points):
+                share = own.sum() / tiled.size
+                probabilities = room_probabilities(self.voter, room, region, lambda done: advance(done * share))  # noqa: B023
+                yield room.points["row"][own], probabilities[own]
+                del room, probabilities
+        except BudgetError as error:
+            needed = 1.05 * self.memory * error.args[0]
+            raise InputError(
+                f"the densest of the model's windows on {tiled.name} needs --memory {needed:.2g}"
+            ) from None
+
+    def _shape_result(self, chunks: list[ScanInputs], rows: int, source: str) -> tuple[Any, torch.Tensor]:
+        _require_points(sum(len(chunk.rows) for chunk in chunks), rows, source)
+        coord = np.concatenate([chunk.coord for chunk in chunks])
+        normal = None if chunks[0].normal is None else np.concatenate([chunk.normal for chunk in chunks])  # type: ignore[misc]
+        probabilities = shape_probabilities(
+            self.voter, {0: Shape.of(source.strip("'"), 0, coord, normal)}, not self.per_cloud
+        )
+        if self.per_cloud:
+            return [0], probabilities
+        parts: Mapping[str, range] = (
+            getattr(lookup(self.checkpoint.config["data"]["type"], "dataset"), "parts", None) or {}
+        )
+        if parts:  # the category is not given, so it is the one whose parts are likeliest
+            best = max(parts.values(), key=lambda own: float(probabilities[:, own.start : own.stop].sum()))
+            probabilities[:, : best.start] = probabilities[:, best.stop :] = 0
+        return np.concatenate([chunk.rows for chunk in chunks]), probabilities
+
+    def _check_unit(self, tiled: TiledScan) -> None:
+        if (trained := self.checkpoint.spacing) is None:
+            return
+        spacing = point_spacing(tiled.densest(min(200_000, self.tile_points)))
+        finding = f"the points of {tiled.name} lie {spacing:.3g} apart, and the model trained on {trained:.3g} m"
+        if spacing > _SPARSEST * trained:
+            raise InputError(f"{finding}: give its unit with --unit mm, cm or ft, or insist with --unit m")
+        if spacing > 2.5 * trained:
+            _log.warning("Check the unit: %s. If it is in feet, pass --unit ft", finding)
+
+
+def predict(
+    checkpoint: str | Path, scan: Any, rgb: Any = None, fields: Mapping[str, Any] | None = None, **options: Any
+) -> Labels:
+    """Labels one scan. `options` are `Labeller`'s, which loads the checkpoint once for many scans."""
+    return Labeller(checkpoint, **options)(scan, rgb, **(fields or {}))
+
+
+def _require_points(usable: int, rows: int, source: str) -> None:
+    if not usable:
+        raise InputError(f"{source} has no points{' with finite coordinates' * bool(rows)} to label")
+
+
+def _device(name: str | torch.device | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError):
+        raise InputError(f"there is no device '{name}' here") from None
+    return device

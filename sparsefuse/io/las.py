@@ -1,0 +1,204 @@
+"""LAS and LAZ, through laspy: whole, or a chunk at a time."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from math import ceil, log10
+from pathlib import Path
+from typing import Any
+
+import laspy
+import numpy as np
+import pyproj
+
+from sparsefuse.errors import InputError
+from sparsefuse.io.scan import MAX_POINTS, UNITS, Scan, check_count, match, numeric, to_rgb
+
+_COLOR = ("red", "green", "blue")
+_UNIT_CODES = {9001: UNITS["m"], 9002: UNITS["ft"], 9003: UNITS["us-ft"]}
+_HORIZONTAL_KEY, _VERTICAL_KEY = 3076, 4099  # of GeoTIFF
+_CHUNK = 1 << 20
+
+Reference = tuple[tuple[float, float] | None, str | None]
+Additions = Callable[[slice, Callable[[str], np.ndarray | None]], Mapping[str, np.ndarray]]  # (rows, old field by name)
+
+
+def read(path: Path) -> Scan:
+    with _open(path) as reader:
+        header = reader.header
+        arrays = [records.array for records in _records(reader, _CHUNK)]  # a header's count is not trusted with memory
+    array = np.concatenate([np.empty(0, header.point_format.dtype()), *arrays])
+    records = laspy.ScaleAwarePointRecord(array, header.point_format, header.scales, header.offsets)
+    return _scan(records, header, _field_names(header), _reference(header))
+
+
+def chunks(path: Path, size: int, names: Sequence[str] | None) -> Iterator[Scan]:
+    """`names` may hold `color` and `normal` beside fields. What the file lacks is left out."""
+    peak = 0.0
+    with _open(path) as reader:
+        if (names is None or "color" in names) and "red" in reader.header.point_format.dimension_names:
+            for records in _records(reader, size):  # one depth for the whole file
+                if (peak := max(peak, *(float(records[name].max()) for name in _COLOR))) > 255:
+                    break
+    with _open(path) as reader:
+        own, reference = _field_names(reader.header), _reference(reader.header)
+        if names is not None and "normal" not in names:
+            own = [found for name in names if (found := match(name, own))]
+        for records in _records(reader, size):
+            yield _scan(records, reader.header, own, reference, peak)
+
+
+def annotate(source: Path, path: Path, suffix: str, size: int, added: Additions) -> None:
+    """Copies `source` record for record, with the fields that `added` gives for each run of rows."""
+    with _open(source) as reader, path.open("wb") as file:
+
+        def fields(records: Any, start: int) -> dict[str, np.ndarray]:
+            own = _field_names(reader.header)
+            rows = slice(start, start + len(records))
+            new = added(rows, lambda name: np.array(records[found]) if (found := match(name, own)) else None)
+            return {match(name, own) or name: values for name, values in new.items()}
+
+        header, start = (
+            _with_fields(reader.header, fields(laspy.ScaleAwarePointRecord.zeros(0, header=reader.header), 0)),
+            0,
+        )
+        with laspy.LasWriter(file, header, suffix == ".laz", closefd=False) as writer:
+            for records in _records(reader, size):
+                out = laspy.ScaleAwarePointRecord.zeros(len(records), header=header)
+                shared = [
+                    name for name in records.array.dtype.names if out.array.dtype[name] == records.array.dtype[name]
+                ]
+                out.array[shared] = records.array[shared]
+                for name, values in fields(records, start).items():
+                    _set(out, name, values)
+                writer.write_points(out)
+                start += len(records)
+            if header.evlrs:
+                writer.write_evlrs(header.evlrs)
+
+
+def write(path: Path, scan: Scan, suffix: str) -> None:
+    """A scan from LAS keeps its header. Any other gets LAS 1.4, on the finest decimal grid that holds its extent."""
+    if not np.isfinite(scan.xyz).all():
+        raise InputError("LAS cannot hold the rows whose coordinates are NaN: write PLY, PCD, NumPy or text instead")
+    is_own = isinstance(scan.layout, laspy.LasHeader)
+    header = scan.layout if is_own else _new_header(scan)
+    fields = {
+        name: numeric(name, values, "LAS") for name, values in (scan.fields if is_own else scan.flat_fields()).items()
+    }
+    if not is_own:
+        fields = {_dimension(header, name, values): values for name, values in fields.items()}
+    known = set(header.point_format.dimension_names)
+    header = _with_fields(header, {name: values for name, values in fields.items() if name not in known})
+    color = scan.own_rgb() if is_own else None
+    if scan.rgb is not None and (color is None or color is scan.rgb):
+        color = scan.rgb.astype(np.uint16) * 257
+    if color is not None and "red" not in known:
+        raise InputError(f"its LAS point format, {header.point_format.id}, has no colour")
+    data = laspy.LasData(header, laspy.ScaleAwarePointRecord.zeros(len(scan), header=header))
+    data.x, data.y, data.z = scan.xyz.T
+    for name, values in (fields | ({} if color is None else dict(zip(_COLOR, color.T, strict=True)))).items():
+        _set(data.points, name, values)
+    with path.open("wb") as file:
+        data.write(file, do_compress=suffix == ".laz")
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    with laspy.open(path) as reader:
+        header = reader.header
+        if header.point_count > MAX_POINTS:
+            raise InputError(f"it states {header.point_count:,} points, past the limit of {MAX_POINTS:,}")
+        if not header.are_points_compressed:
+            room = max(0, path.stat().st_size - header.offset_to_point_data) // header.point_format.size
+            check_count(min(room, header.point_count), header.point_count)
+        yield reader
+
+
+def _records(reader: Any, size: int) -> Iterator[Any]:
+    count = 0
+    for records in reader.chunk_iterator(size):
+        count += len(records)
+        yield records
+    check_count(count, reader.header.point_count)
+
+
+def _field_names(header: Any) -> list[str]:
+    return [name for name in header.point_format.dimension_names if name not in ("X", "Y", "Z", *_COLOR)]
+
+
+def _scan(records: Any, header: Any, names: Sequence[str], reference: Reference, peak: float | None = None) -> Scan:
+    has_color = "red" in header.point_format.dimension_names and peak != 0
+    stored = np.column_stack([records[name] for name in _COLOR]) if has_color else None
+    fields = {name: np.array(records[name]) for name in names}
+    scan = Scan(
+        np.column_stack([records.x, records.y, records.z]), None, fields, reference[0], reference[1], stored, header
+    )
+    scan.rgb = None if stored is None else to_rgb(stored, peak)
+    return scan
+
+
+def _reference(header: Any) -> Reference:
+    """The units and the CRS. A unit's own key goes before the one that the CRS's code implies."""
+    crs = None
+    with suppress(pyproj.exceptions.CRSError):
+        crs = header.parse_crs()
+    keys = {key.id: key.value_offset for record in header.vlrs.get("GeoKeyDirectoryVlr") for key in record.geo_keys}
+    horizontal, vertical = (_UNIT_CODES.get(keys.get(key, 0)) for key in (_HORIZONTAL_KEY, _VERTICAL_KEY))
+    if crs is not None:
+        for axis in crs.axis_info:
+            if axis.direction == "up":
+                vertical = vertical or axis.unit_conversion_factor
+            elif not crs.is_vertical:
+                horizontal = horizontal or (float("nan") if crs.is_geographic else axis.unit_conversion_factor)
+    return (horizontal, vertical or horizontal) if horizontal else None, None if crs is None else crs.to_wkt()
+
+
+def _with_fields(header: Any, fields: Mapping[str, np.ndarray]) -> Any:
+    """A copy with room for `fields`. Extra fields of the same names are replaced, and a COPC index is dropped."""
+    header = deepcopy(header)
+    for records in (header.vlrs, header.evlrs or []):
+        records[:] = [record for record in records if record.user_id != "copc"]
+    new = {name: values for name, values in fields.items() if name not in header.point_format.standard_dimension_names}
+    if long := [name for name in new if len(name.encode()) > 32]:
+        raise InputError(f"LAS cannot hold the name '{long[0]}', which is longer than 32 bytes")
+    if old := set(new) & set(header.point_format.extra_dimension_names):
+        header.remove_extra_dims(old)
+    if new:
+        header.add_extra_dims([laspy.ExtraBytesParams(name, values.dtype) for name, values in new.items()])
+    return header
+
+
+def _set(records: Any, name: str, values: np.ndarray) -> None:
+    dimension = records.point_format.dimension_by_name(name)
+    if dimension.is_standard and not _fits(dimension, values):
+        raise InputError(
+            f"in point format {records.point_format.id}, '{name}' holds whole numbers from {dimension.min} to "
+            f"{dimension.max}, and these run from {values.min()} to {values.max()}"
+        )
+    records[name] = values.astype(np.uint8) if dimension.kind == laspy.DimensionKind.BitField else values
+
+
+def _fits(dimension: Any, values: np.ndarray) -> bool:
+    if dimension.kind == laspy.DimensionKind.FloatingPoint:
+        return True
+    return bool(((values >= dimension.min) & (values <= dimension.max) & (values == values.round())).all())
+
+
+def _new_header(scan: Scan) -> Any:
+    header = laspy.LasHeader(version="1.4", point_format=6 if scan.rgb is None else 7)
+    if len(scan):
+        header.offsets = np.round((scan.xyz.min(0) + scan.xyz.max(0)) / 2)
+        header.scales = np.full(3, 10.0 ** ceil(log10(max(1, abs(scan.xyz - header.offsets).max()) / 2e9)))
+    if scan.crs:
+        with suppress(pyproj.exceptions.CRSError):  # E57's is free text
+            header.add_crs(pyproj.CRS(scan.crs))
+    return header
+
+
+def _dimension(header: Any, name: str, values: np.ndarray) -> str:
+    """The standard field that this one means, if its values fit there."""
+    for dimension in header.point_format.standard_dimensions:
+        if match(dimension.name, [name]):
+            return dimension.name if _fits(dimension, values) else f"original_{name}"
+    return name

@@ -1,0 +1,143 @@
+"""PLY. The header gives a NumPy type, and NumPy reads the vertices. Faces and other elements are kept as bytes."""
+
+import re
+from io import BytesIO
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pyarrow
+import pyarrow.csv
+
+from sparsefuse.errors import InputError
+from sparsefuse.io.columns import read_rows
+from sparsefuse.io.scan import Scan, check_count, narrowed, numeric
+
+_NAMES = {
+    "i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort", "i4": "int", "u4": "uint", "f4": "float", "f8": "double"
+}  # fmt: skip
+_TYPES = {name: code for code, name in _NAMES.items()}
+_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+_CRS, _UNIT = "comment crs ", "comment metres_per_unit "
+
+
+class _Element(NamedTuple):
+    name: str
+    size: int
+    lines: list[str]  # its own line of the header, and its properties'
+
+
+class Layout(NamedTuple):
+    encoding: str = "binary_little_endian"
+    comments: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()  # of the vertex's properties
+    before: tuple[tuple[str, ...], bytes] = ((), b"")  # header lines and data of the elements around the vertices
+    after: tuple[tuple[str, ...], bytes] = ((), b"")
+    size: int = 0
+
+
+def read(path: Path) -> Scan:
+    with path.open("rb") as file:
+        encoding, comments, elements = _header(file)
+        place = next((number for number, element in enumerate(elements) if element.name == "vertex"), None)
+        if place is None:
+            raise InputError("it has no vertex element")
+        order, vertex = _ORDERS[encoding], elements[place]
+        if any(line.split()[1] == "list" for line in vertex.lines[1:]):
+            raise InputError("its vertices have a list property, which is not supported")
+        dtype = np.dtype([(line.split(None, 2)[2], _type(line.split()[1], order)) for line in vertex.lines[1:]])
+        names, before = dtype.names or (), b"".join(_take(file, element, encoding) for element in elements[:place])
+        if encoding == "ascii":
+            text = _take(file, vertex, encoding).splitlines()
+            check_count(len(text), vertex.size)
+            rows = read_rows(text, vertex.size, len(names))
+            columns = {name: narrowed(column, dtype[name]) for name, column in zip(names, rows.T, strict=True)}
+        else:
+            check_count(min(vertex.size, (path.stat().st_size - file.tell()) // max(1, dtype.itemsize)), vertex.size)
+            table = np.fromfile(file, dtype, vertex.size)
+            columns = {name: table[name].astype(dtype[name].newbyteorder("=")) for name in names}
+        after = file.read()
+    lines = [
+        tuple(line for element in part for line in element.lines) for part in (elements[:place], elements[place + 1 :])
+    ]
+    stated = {key: line.removeprefix(key) for line in comments for key in (_CRS, _UNIT) if line.startswith(key)}
+    comments = [line for line in comments if not line.startswith((_CRS, _UNIT))]
+    layout = Layout(encoding, tuple(comments), names, (lines[0], before), (lines[1], after), vertex.size)
+    unit = tuple(map(float, stated[_UNIT].split())) if _UNIT in stated else None
+    return Scan.from_columns(columns, layout=layout, crs=stated.get(_CRS), unit=unit)
+
+
+def write(path: Path, scan: Scan, suffix: str) -> None:
+    """New fields get CloudCompare's `scalar_` prefix, so that it opens them as scalar fields."""
+    is_own = isinstance(scan.layout, Layout) and scan.layout.size == len(scan)
+    layout: Layout = scan.layout if is_own else Layout()
+    color = scan.own_rgb() if is_own else scan.rgb
+    columns = dict(zip("xyz", narrowed(scan.xyz, "f4").T, strict=True))
+    columns |= {} if color is None else dict(zip(("red", "green", "blue"), color.T, strict=True))
+    for name, values in scan.flat_fields().items():
+        values = numeric(name, values, "PLY")
+        if values.dtype.str[1:] not in _NAMES:
+            if values.max(initial=0) > 2**53 or values.min(initial=0) < -(2**53):
+                raise InputError(f"PLY cannot hold the 64-bit integers of the field '{name}'")
+            values = narrowed(values.astype("f8"), "i4")
+        name = re.sub(r"\s", "_", name)
+        columns[name if name in (*layout.names, "nx", "ny", "nz", "alpha") else f"scalar_{name}"] = values
+    header = [
+        "ply", f"format {layout.encoding} 1.0", *layout.comments,
+        *([_CRS + " ".join(scan.crs.split())] if scan.crs else []),
+        *([_UNIT + " ".join(map(str, scan.unit))] if scan.unit else []),
+        *layout.before[0], f"element vertex {len(scan)}",
+        *(f"property {_NAMES[values.dtype.str[1:]]} {name}" for name, values in columns.items()),
+        *layout.after[0], "end_header\n",
+    ]  # fmt: skip
+    with path.open("wb") as file:
+        file.write("\n".join(header).encode("utf-8", "surrogateescape") + layout.before[1])
+        if layout.encoding == "ascii":
+            table = pyarrow.table({name: narrowed(values, "f8") for name, values in columns.items()})
+            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False, delimiter=" "))
+        else:
+            dtype = [(name, values.dtype.newbyteorder(_ORDERS[layout.encoding])) for name, values in columns.items()]
+            file.write(np.rec.fromarrays(list(columns.values()), dtype).data)
+        file.write(layout.after[1])
+
+
+def _header(file: IO[bytes]) -> tuple[str, list[str], list[_Element]]:
+    lines = (line.decode("utf-8-sig", "surrogateescape").strip() for line in iter(lambda: file.readline(1 << 16), b""))
+    if next(filter(None, lines), "").lower() != "ply":
+        raise InputError("it does not start with 'ply'")
+    encoding = ""
+    comments: list[str] = []
+    elements: list[_Element] = []
+    for line in islice(filter(None, lines), 100_000):
+        word, *rest = line.lower().split()
+        if word == "end_header" and encoding in _ORDERS:
+            return encoding, comments, elements
+        if word == "format":
+            encoding = rest[0]
+        elif word == "element" and rest[1].isdecimal():
+            elements.append(_Element(rest[0], int(rest[1]), [line]))
+        elif word == "property":
+            elements[-1].lines.append(line)
+        else:
+            comments.append(line)
+    raise InputError("its header is cut off, or states no known format")
+
+
+def _type(name: str, order: Any) -> np.dtype:
+    return np.dtype(_TYPES.get(name.lower(), name.lower())).newbyteorder(order)
+
+
+def _take(file: IO[bytes], element: _Element, encoding: str) -> bytes:
+    """An element's data. Only a list's own length says where its row ends."""
+    if encoding == "ascii":
+        return b"".join(islice((line for line in file if line.strip()), element.size))
+    order, out = _ORDERS[encoding], BytesIO()
+    types = [[_type(word, order) for word in line.split()[1:-1] if word != "list"] for line in element.lines[1:]]
+    for _ in range(element.size if types else 0):
+        for first, *item in types:
+            out.write(value := file.read(first.itemsize))
+            if len(value) < first.itemsize:
+                raise InputError(f"it is cut off inside its {element.name} element")
+            out.write(file.read(int(np.frombuffer(value, first)[0]) * item[0].itemsize) if item else b"")
+    return out.getvalue()

@@ -1,0 +1,123 @@
+from copy import deepcopy
+
+import pytest
+import torch
+
+import sparsefuse as sf
+from sparsefuse import models
+from tests import point_oracles
+from tests.oracles import close, random_points, same_gradients, unsettle
+
+SCENE = {"samples": [24, 10, 5, 3], "neighbors": [6, 6, 4, 4], "radii": [0.5, 1, 1.5, 2], "width": 0.125, "filters": 4}
+SHAPE = {"samples": [20, 6, 1], "neighbors": [6, 6, 6], "radii": [0.5, 1, 2], "width": 0.0625, "filters": 4}
+SMALL = {
+    "PointConvSegmenter": SCENE,
+    "APCFSegmenter": SCENE,
+    "PointConvClassifier": SHAPE,
+    "APCFClassifier": SHAPE,
+    "PVCClassifier": {"width": 0.125, "grids": [4, 2], "dilations": [1, 2], "neighbors": 4},
+    "SparseFuseNet": {"voxel_size": 0.3, "channels": [24, 12, 16], "depths": [0, 1, 1]},
+}
+POINTCONVS = list(SMALL)[:4]
+
+
+def small(name):
+    return unsettle(sf.build({"type": name, "in_channels": 3, "num_classes": 5, **SMALL[name]})).eval()
+
+
+def check_against_the_paper(name, sizes, device):
+    model, points = small(name), random_points(sizes)
+    wide, cuts = deepcopy(model).double(), points.offset[:-1]
+    clouds = zip(points.coord.double().tensor_split(cuts), points.feat.double().tensor_split(cuts), strict=True)
+    expected = torch.cat([point_oracles.network(wide, coord, feat) for coord, feat in clouds])
+    ours = model.to(device)(points.to(device)).logits
+    same_gradients(ours, list(model.parameters()), expected, list(wide.parameters()), 2e-3)
+
+
+@pytest.mark.parametrize("name", POINTCONVS)
+def test_equals_the_paper(name):
+    check_against_the_paper(name, [80, 4, 37, 1], "cpu")
+
+
+def test_equals_the_paper_as_kernels(kernels):
+    check_against_the_paper("APCFClassifier", [25, 4], kernels)
+
+
+@pytest.mark.parametrize(
+    ("spec", "millions"),
+    [({"type": "PointConvSegmenter"}, 21.7)]
+    + [({"type": "APCFSegmenter", "apcf": {"stacks": n}}, size) for n, size in ((1, 13.6), (2, 20.9), (3, 28.2))],
+)
+def test_the_papers_sizes(spec, millions):
+    with torch.device("meta"):
+        model = sf.build({**spec, "in_channels": 3, "num_classes": 20})
+    assert sum(parameter.numel() for parameter in model.parameters()) == pytest.approx(millions * 1e6, rel=0.035)
+
+
+def test_sparsefusenet_has_under_half_the_unets_parameters():
+    with torch.device("meta"):
+        ours, unet = (sf.build(sf.load_config(name).model) for name in ("sparsefuse_s3dis", "minkunet_s3dis"))
+    assert 2 * sum(p.numel() for p in ours.parameters()) < sum(p.numel() for p in unet.parameters())
+
+
+def test_the_pvc_classifier_reads_each_layers_maxima():
+    model, points = small("PVCClassifier"), random_points([60, 20])
+    features = torch.cat(model.backbone(points.feat, sf.structures.Geometry(points)), 1)
+    close(model(points).logits, model.classifier.linear(torch.stack([features[:60].amax(0), features[60:].amax(0)])))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_every_parameter_gets_a_gradient(name, device):
+    model = small(name).train().to(device)
+    logits = model(random_points([150, 90, 120], device=device)).logits
+    logits.backward(torch.randn_like(logits))
+    assert [name for name, parameter in model.named_parameters() if not parameter.grad.abs().sum() > 0] == []
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_cloud_depends_on_neither_its_batch_nor_its_place(name):
+    model, points = small(name), random_points([70, 0, 200, 0])
+    alone = model(sf.Points(points.coord[:70].double() + torch.tensor([5e5, 5.4e6, 1e3]), points.feat[:70])).logits
+    together = model(points).logits
+    assert len(together) == (4 if getattr(model, "per_cloud", False) else 270) and together.isfinite().all()
+    close(together[: len(alone)], alone, 1e-3)
+    close(sf.optimize(model)(points).logits, together, 1e-3)
+
+
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("sizes", [[0], [1], [0, 0]], ids=str)
+def test_next_to_nothing_trains(name, sizes):
+    model = small(name).train()
+    model(random_points(sizes)).logits.sum().backward()
+    assert all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("training", [False, True])
+def test_autocast(name, training, device):
+    model, points = small(name).to(device), random_points([100, 50, 60], device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        logits = model.train(training)(points).logits
+    logits.square().sum().backward()
+    assert logits.dtype == torch.float32 and all(p.grad.isfinite().all() for p in model.parameters())
+    if not training:
+        close(logits, model(points).logits, 0.05)
+
+
+def test_sparsefusenet_tells_the_points_of_a_voxel_apart():
+    coord = torch.rand(30, 3) * 0.2
+    logits = small("SparseFuseNet")(sf.Points(coord, torch.ones(30, 3))).logits
+    assert len(logits.unique(dim=0)) == 30
+
+
+def test_sparsefusenet_is_the_same_on_every_engine(engine):
+    model, points = small("SparseFuseNet"), random_points([300, 100])
+    other = models.SparseFuseNet(3, 5, engine=engine, **SMALL["SparseFuseNet"]).eval()
+    other.load_state_dict(model.state_dict())
+    assert {part.name for part in sf.engines.engines_of(other)} == {engine}
+    close(other(points).logits, model(points).logits)
+
+
+def test_a_misspelt_switch_is_named():
+    with pytest.raises(sf.InputError, match=r"did you mean 'model\.apcf\.top_down'"):
+        models.APCFSegmenter(3, 5, apcf={"topdown": False})
