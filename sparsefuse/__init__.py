@@ -4,18 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sparsefuse import data, engines, inference, io, models, nn, ops
+    from sparsefuse import data, engines, inference, io, models, nn, ops, structures
     from sparsefuse.config import load_config
     from sparsefuse.errors import InputError
     from sparsefuse.inference.labeller import Labeller, predict
     from sparsefuse.inference.optimize import optimize
+    from sparsefuse.integrations.conversion import convert
     from sparsefuse.models.checkpoint import load
     from sparsefuse.registry import build, register
     from sparsefuse.structures import Points, SparseTensor
 
 __all__ = [
-    "InputError", "Labeller", "Points", "SparseTensor", "build", "data", "engines", "inference", "io", "load",
-    "load_config", "models", "nn", "ops", "optimize", "predict", "register",
+    "InputError", "Labeller", "Points", "SparseTensor", "build", "convert", "data", "engines", "inference", "io",
+    "load", "load_config", "models", "nn", "ops", "optimize", "predict", "register", "structures",
 ]  # fmt: skip
 
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "Points": "structures",
     "SparseTensor": "structures",
     "build": "registry",
+    "convert": "integrations.conversion",
     "load": "models.checkpoint",
     "load_config": "config",
     "optimize": "inference.optimize",

@@ -49,18 +49,30 @@ def register(kind: str, name: str | None = None) -> Callable[[Factory], Factory]
 
 
 def lookup(name: str, kind: str | None = None) -> Callable[..., Any]:
-    """The class or function registered under `name`."""
-    for module in [KINDS[kind]] if kind else KINDS.values():
-        import_module(module)
-        if name in _parts and kind in (None, _parts[name].kind):
+    """The class or function under `name`: a registered one, or else an installed package's entry point."""
+    kinds = [kind] if kind else list(KINDS)
+    for own in kinds:
+        import_module(KINDS[own])
+        if name in _parts and _parts[name].kind in kinds:
             return _parts[name].factory
-    raise unknown(kind or "type", name, (key for key, part in _parts.items() if kind in (None, part.kind)))
+    for own in kinds:
+        if entry := _entry_points(own).get(name):
+            try:
+                return register(own, name)(entry.load())
+            except Exception as error:
+                raise InputError(f"the plugin '{name}' ({entry.value}) does not load: {error!r}") from error
+    raise unknown(kind or "type", name, (known for own in kinds for known in names(own)))
 
 
 def names(kind: str) -> list[str]:
-    """Every registered part of that kind."""
+    """Every part of that kind, without loading any plugin."""
     import_module(KINDS[kind])
-    return sorted(name for name, part in _parts.items() if part.kind == kind)
+    return sorted({name for name, part in _parts.items() if part.kind == kind} | set(_entry_points(kind)))
+
+
+def _entry_points(kind: str) -> dict[str, Any]:
+    metadata = import_module("importlib.metadata")  # it is slow to load, and built-in parts never need it
+    return {entry.name: entry for entry in metadata.entry_points(group=f"sparsefuse.{kind}")}
 
 
 def check_arguments(

@@ -2,17 +2,18 @@
 
 import json
 import platform
-from itertools import chain
 from pathlib import Path
 
 import torch
 from rich.console import Console
 
 from sparsefuse.bench.layers import layer_cases, scatter_cases
-from sparsefuse.bench.networks import pvc_cases, unet_cases
+from sparsefuse.bench.networks import apcf_cases, pvc_cases, room_cases, unet_cases
 from sparsefuse.bench.timing import measure, table
 from sparsefuse.bench.workload import Workload
 from sparsefuse.errors import InputError, require_positive
+
+_CASES = pvc_cases, unet_cases, apcf_cases, room_cases, layer_cases, scatter_cases
 
 
 def bench(
@@ -27,7 +28,7 @@ def bench(
     work = Workload(data, baselines, device, points)
     repeats = (50 if work.on_gpu else 5) if repeats is None else repeats
     require_positive(repeats=repeats)
-    cases = list(chain(pvc_cases(work), unet_cases(work), layer_cases(work), scatter_cases(work)))
+    cases = [case for cases in _CASES for case in cases(work)]
     chosen = [case for case in cases if only.lower() in case.name.lower()]
     if not chosen:
         raise InputError(f"no case has '{only}' in its name; there are: {'; '.join(case.name for case in cases)}")

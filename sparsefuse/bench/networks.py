@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsefuse.bench.plain import PlainAPCF
 from sparsefuse.bench.timing import Call, Case, Contender
 from sparsefuse.bench.workload import Workload
 from sparsefuse.engines import installed_engines
 from sparsefuse.inference.optimize import optimize
-from sparsefuse.models import PVCSegmenter, SparseUNet
+from sparsefuse.integrations.conversion import convert
+from sparsefuse.models import APCFSegmenter, PVCSegmenter, SparseFuseNet, SparseUNet
 from sparsefuse.structures import Points, SparseTensor
 
 CHANNELS, CLASSES = 6, 13
@@ -61,12 +63,52 @@ def unet_cases(work: Workload) -> Iterator[Case]:
             if engine == "native" and not train:
                 contenders.insert(0, Contender("sparsefuse, optimized", partial(timed, network, on_voxels, fast=True)))
         for name, network in work.baselines["unet"].items():
+            if spconv := work.spconvs().get("spconv"):
+                converted = partial(_converted, partial(network, spconv))
+                contenders.append(Contender(f"{name}, converted", partial(timed, converted, on_cells)))
             for package, module in work.spconvs().items() if work.on_gpu or not train else ():
                 prepare = partial(timed, partial(network, module), on_cells)
                 contenders.append(Contender(f"{name} on {package}", prepare, peer=True))
                 if not work.on_gpu:
                     contenders.append(Contender(f"{name} on {package}, 1 thread", prepare, peer=True, threads=1))
         yield Case(f"U-Net {'training step' if train else 'inference'}, {len(cells)} voxels", contenders)
+
+
+def apcf_cases(work: Workload) -> Iterator[Case]:
+    xyz = work.blocks(8)
+    ends, ours = torch.arange(1, 9, device=work.device) * work.points, partial(APCFSegmenter, CHANNELS, CLASSES)
+
+    def on_points(model: Any, feat: Tensor) -> Tensor:
+        return model(Points.unchecked(xyz.flatten(0, 1), feat, ends)).logits
+
+    for train in (False, True):
+        timed = partial(_training if train else _inference, work, 8 * work.points)
+        plain = partial(timed, lambda: PlainAPCF(ours()), lambda model, feat: model(xyz, feat))
+        contenders = [Contender("sparsefuse", partial(timed, ours, on_points)), Contender("plain torch", plain, True)]
+        if not train:
+            contenders.insert(0, Contender("sparsefuse, optimized", partial(timed, ours, on_points, fast=True)))
+        yield Case(f"APCF-Net {'training step' if train else 'inference'}, 8 × {work.points}", contenders)
+
+
+def room_cases(work: Workload) -> Iterator[Case]:
+    """From points to labels, at the sizes of the full configs. Our own U-Net is the peer."""
+    coord, ends = work.rooms(12)
+
+    def on_points(model: Any, feat: Tensor) -> Tensor:
+        return model(Points.unchecked(coord, feat, ends)).logits
+
+    timed = partial(_inference, work, len(coord), forward=on_points, fast=True)
+    yield Case(
+        f"SparseFuseNet inference, twelve rooms of {len(coord)} points",
+        [
+            Contender(network.__name__, partial(timed, partial(network, CHANNELS, CLASSES)), network is SparseUNet)
+            for network in (SparseFuseNet, SparseUNet)
+        ],
+    )
+
+
+def _converted(network: Callable[[], nn.Module]) -> nn.Module:
+    return convert(network())
 
 
 def _inference(

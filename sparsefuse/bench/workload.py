@@ -50,6 +50,12 @@ class Workload:
             self.device
         )
 
+    def rooms(self, count: int) -> tuple[Tensor, Tensor]:
+        """The points of `count` rooms, float32 [N, 3], and the rooms' cumulative ends."""
+        coords = [room.points["coord"] for room in islice(cycle(self._rooms), count)]
+        ends = torch.tensor([len(coord) for coord in coords]).cumsum(0)
+        return torch.from_numpy(np.concatenate(coords)).to(self.device), ends.to(self.device)
+
     def features(self, rows: int, channels: int) -> Tensor:
         return torch.randn(rows, channels, device=self.device)
 

@@ -28,7 +28,7 @@ from sparsefuse.structures.sparse_tensor import cubes
 
 @register("model")
 class SparseFuseNet(nn.Module):
-    """Labels every point. A voxel pools its points' embeddings, and each point keeps its own beside the voxel's context.
+    """Labels every point. A voxel pools its points' embeddings, and each point keeps its own beside the voxel's.
 
     So voxels can be coarse, which is where the speed comes from. APCF and its head take the place of a decoder.
     `apcf` holds `APCF`'s switches, and without `fsm` the branches are added. The rest is `SparseEncoder`'s.

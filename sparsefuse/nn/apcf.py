@@ -10,10 +10,11 @@ from sparsefuse.errors import InputError, require_positive
 from sparsefuse.nn.blocks import LinearBlock
 from sparsefuse.nn.ladders import Ladder, Level, SparseLadder
 from sparsefuse.nn.selection import SelectionUnit
+from sparsefuse.structures import foreign
 
 
 class APCF(nn.Module):
-    """Passes features down a pyramid and back up, `stacks` times. Levels keep their sites, order and widths.
+    """Passes features down a pyramid and back up, `stacks` times. Levels keep their type, sites, order and width.
 
     `channels` are the widths, finest level first. `ladder` is the way between levels, by default that of sparse tensors
     which halve. The switches are rows 1 to 6 of the paper's table IV: a level that is left out passes unchanged.
@@ -50,7 +51,7 @@ class APCF(nn.Module):
         for step in cast(Sequence[_Step], self.steps):
             levels[step.target] = step(levels[step.source], levels[step.target])
         return [
-            level if rows is None else given.with_feat(ops.gather(level.feat, rows))
+            foreign.with_feat(given, level.feat if rows is None else ops.gather(level.feat, rows))
             for given, level, rows in zip(pyramid, levels, places, strict=True)
         ]
 

@@ -6,12 +6,29 @@ from torch import Tensor, nn
 
 from sparsefuse import ops
 from sparsefuse.engines import get_engine
-from sparsefuse.engines.base import Operator
+from sparsefuse.engines.base import Engine, Operator
 from sparsefuse.errors import InputError, require_positive, unknown
 from sparsefuse.nn.checks import check_features
 from sparsefuse.ops.window import Size, Window
 from sparsefuse.structures import Grid, SparseTensor
 from sparsefuse.structures.grid import SiteRule
+
+
+def convolve(
+    engine: Engine,
+    x: SparseTensor,
+    grid: Grid,
+    kernel: Tensor,
+    window: Window,
+    transposed: bool,
+    epilogue: ops.Epilogue,
+) -> Tensor:
+    """[V, C], [D, C, kx, ky, kz] -> a row [D] for each row of `grid`. Sites may repeat on either side."""
+    x, (target, rows) = x.merged(), grid.merged() or (grid, None)
+    link = target.link(x.grid, window) if transposed else x.grid.link(target, window)
+    if rows is None:
+        return engine.convolve(x.feat, kernel, link, transposed, epilogue)
+    return epilogue.apply(ops.gather(engine.convolve(x.feat, kernel, link, transposed, ops.Epilogue()), rows))
 
 
 class SparseConv(nn.Module):
@@ -45,13 +62,8 @@ class SparseConv(nn.Module):
             raise InputError(
                 f"the residual must be [{len(grid.coords)}, {self.out_channels}], not {list(residual.shape)}"
             )
-        x, (target, rows) = x.merged(), grid.merged() or (grid, None)
-        link = target.link(x.grid, self.window) if self.transposed else x.grid.link(target, self.window)
         epilogue = ops.Epilogue(self.bias, residual, relu)
-        if rows is None:
-            return SparseTensor(self.engine.convolve(x.feat, self.kernel, link, self.transposed, epilogue), grid)
-        out = self.engine.convolve(x.feat, self.kernel, link, self.transposed, ops.Epilogue())
-        return SparseTensor(epilogue.apply(ops.gather(out, rows)), grid)
+        return SparseTensor(convolve(self.engine, x, grid, self.kernel, self.window, self.transposed, epilogue), grid)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {self.window}, engine={self.engine.name}"

@@ -14,7 +14,7 @@ from sparsefuse.nn.blocks import SparseConvBlock
 from sparsefuse.nn.conv import SparseConv3d, SparseConvTranspose3d
 from sparsefuse.nn.pointconv import PointConv, PointDeconv
 from sparsefuse.ops.window import Size
-from sparsefuse.structures import PointTensor, SparseTensor
+from sparsefuse.structures import PointTensor, SparseTensor, foreign
 
 _SLACK = 2  # cells that a padded window may reach past the sites that it reads
 Level = Any  # a SparseTensor or a PointTensor: it has `feat`, `clouds` and `with_feat`
@@ -53,7 +53,10 @@ class Ladder(ABC):
 
 @dataclass(frozen=True)
 class SparseLadder(Ladder):
-    """Strided and transposed convolutions. A site `c` lies in the site `floor(c / stride)` of the next level."""
+    """Strided and transposed convolutions. A site `c` lies in the site `floor(c / stride)` of the next level.
+
+    Levels may also be tensors of spconv or MinkowskiEngine.
+    """
 
     stride: Size = 2
     engine: str = "auto"
@@ -72,7 +75,7 @@ class SparseLadder(Ladder):
         return ops.gather(nn.functional.pad(coarse.feat, (0, 0, 1, 0)), parent.long() + 1)  # zeros for an orphan
 
     def enter(self, pyramid: Sequence[Level], channels: Sequence[int]) -> tuple[list[Level], list[Tensor | None]]:
-        levels, places = super().enter(pyramid, channels)
+        levels, places = super().enter([foreign.adopt(x) if foreign.is_sparse(x) else x for x in pyramid], channels)
         steps = [1, *ops.Window.of(1, self.stride).stride]
         for number, (fine, coarse) in enumerate(pairwise(level.grid.sites for level in levels), 1):
             ends = zip(fine.box.low, fine.box.high, steps, coarse.box.low, coarse.box.high, strict=True)

@@ -1,15 +1,18 @@
 """The point-voxel convolution layer."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from sparsefuse import ops
-from sparsefuse.errors import require_positive
+from sparsefuse.errors import InputError, require_positive
 from sparsefuse.nn.aggregation import AttentiveAggregation
 from sparsefuse.nn.blocks import DenseConvBlock, LinearBlock, SparseConvBlock
 from sparsefuse.nn.checks import check_features
 from sparsefuse.nn.conv import SubmanifoldConv3d
 from sparsefuse.nn.fsm import FSM
-from sparsefuse.structures import Geometry, Grid, SparseTensor
+from sparsefuse.ops.dispatch import wide
+from sparsefuse.structures import Geometry, Grid, Points, SparseTensor, foreign
 
 
 class PVCLayer(nn.Module):
@@ -45,7 +48,13 @@ class PVCLayer(nn.Module):
         self.point = nn.Sequential(*(LinearBlock(*io) for io in steps))
         self.fsm = FSM(out_channels, scatter) if fsm else None
 
-    def forward(self, feat: Tensor, geometry: Geometry) -> Tensor:  # [N, C] -> [N, D]
+    def forward(self, feat: Any, geometry: Geometry | None = None) -> Any:
+        """[N, C] -> [N, D]. Without `geometry`, it maps `Points`, or a sparse tensor of any host, to one of its type.
+
+        A sparse tensor's voxels are then the points.
+        """
+        if geometry is None:
+            return self._on_own_points(feat)
         check_features(self, feat, self.in_channels, len(geometry.unit.coord))
         voxels = geometry.voxels(self.grid)  # eq. 1-2
         if self.aggregate is None:
@@ -57,6 +66,15 @@ class PVCLayer(nn.Module):
         if self.fsm is None:
             return point + ops.gather(voxel, voxels.rows).to(point.dtype)
         return self.fsm(point, voxel, geometry.clouds, voxels.rows)  # eq. 5-9
+
+    def _on_own_points(self, x: Any) -> Any:
+        if isinstance(x, Points):
+            return Points.unchecked(x.coord, self(x.feat, Geometry(x, wide(x.feat))), x.offset)
+        if not foreign.is_sparse(x):
+            raise InputError("PVCLayer needs a Geometry beside plain features, or else Points or a sparse tensor")
+        own, rows = foreign.adopt(x).ordered()
+        out = self._on_own_points(Points.unchecked(own.coords[:, 1:].double(), own.feat, own.clouds.bounds[1:])).feat
+        return foreign.with_feat(x, out if rows is None else ops.gather(out, rows))
 
     def _dense(self, feat: Tensor, grid: Grid) -> Tensor:  # [V, C] -> [V, D]
         box = grid.sites.box

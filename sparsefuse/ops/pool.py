@@ -9,7 +9,7 @@ from sparsefuse.ops.tables import NeighborTable
 
 
 def gather_pool(feat: Tensor, table: NeighborTable, reduce: str) -> Tensor:
-    """The `max` or `mean` of the voxels in each window: [V_in, C] -> [V_out, C]. An empty window gives zeros."""
+    """The `max`, `sum` or `mean` of the voxels in each window: [V_in, C] -> [V_out, C]. An empty window gives zeros."""
     present = table.rows >= 0
     # A missing neighbour reads some row and is masked. They are spread out, since a gradient sums repeats in turn.
     spare = torch.arange(len(present), device=feat.device)[:, None] % max(1, len(feat))
@@ -17,4 +17,5 @@ def gather_pool(feat: Tensor, table: NeighborTable, reduce: str) -> Tensor:
     count = present.sum(1, keepdim=True)
     if reduce == "max":
         return torch.where(present[..., None], windows, -torch.inf).max(1).values.masked_fill(count == 0, 0)
-    return (torch.where(present[..., None], windows, 0).sum(1, dtype=wide(feat)) / count.clamp(min=1)).to(feat.dtype)
+    total = torch.where(present[..., None], windows, 0).sum(1, dtype=wide(feat))
+    return (total if reduce == "sum" else total / count.clamp(min=1)).to(feat.dtype)

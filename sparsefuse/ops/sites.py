@@ -1,6 +1,7 @@
 """A set of voxel sites: finding rows in it, and the coarser sites that a stride makes of it."""
 
 from functools import cached_property
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -109,6 +110,13 @@ class Sites:
             sites = self._distinct(cells, Box.around(cells))
             cells = sites.coords.long()
         return sites
+
+    def reached(self, window: Window) -> "Sites":
+        """Every input that a window on these sites reads: the sites that a generative transposed convolution makes."""
+        steps = constant([[1, *window.stride], [0, *window.padding], [0, *window.dilation]], self.coords)
+        offsets = constant([[0, *offset] for offset in product(*map(range, window.kernel))], self.coords)
+        cells = (self.real[:, None] * steps[0] - steps[1] + offsets * steps[2]).flatten(0, 1)
+        return self._distinct(cells, Box.around(cells))
 
     def _distinct(self, cells: Tensor, box: Box) -> "Sites":
         narrow = self.coords.dtype != torch.int64 and max(*box.high, -min(box.low)) < 2**31

@@ -41,6 +41,13 @@ class Window(NamedTuple):
         """The cells from the first offset to the last, along each axis."""
         return [(size - 1) * step for size, step in zip(self.kernel, self.dilation, strict=True)]
 
+    def output_shape(self, shape: Sequence[int]) -> list[int]:
+        """How many windows fit along each axis of a dense input."""
+        return [
+            (n + 2 * p - span - 1) // s + 1
+            for n, s, p, span in zip(shape, self.stride, self.padding, self.span, strict=False)
+        ]
+
 
 def _triple(name: str, value: Size, least: int) -> Triple:
     values = list(value) if isinstance(value, Sequence) else [value] * 3

@@ -1,6 +1,6 @@
 """The sites of a sparse tensor, and everything that depends on them alone."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.ops import NeighborTable, Segments, Sites, Window
-from sparsefuse.ops.keys import distinct
+from sparsefuse.ops.keys import constant, distinct
 
 Derived = TypeVar("Derived")
 SiteRule = Literal["floor", "touched"]
@@ -83,11 +83,22 @@ class Grid:
 
     def coarser(self, window: Window, rule: SiteRule = "floor") -> "Grid":
         """The output sites of a strided window, in (batch, x, y, z) order."""
+        if window.kernel == window.stride and window.padding == (0, 0, 0) and window.dilation == (1, 1, 1):
+            rule = "floor"  # the same sites, found sooner
         key = window.stride if rule == "floor" else tuple(window)
         if key not in self._coarser:
             sites = self.sites.floored(window.stride) if rule == "floor" else self.sites.touched(window)
             self._coarser[key] = Grid(sites, ordered=True)
         return self._coarser[key]
+
+    def within(self, shape: Sequence[int]) -> "Grid":
+        """The sites from zero up to `shape` along the three axes: this grid itself if that is all of them."""
+        low, high = (ends[1:] for ends in self.sites.box.ends)
+        if min(low) >= 0 and all(end < size for end, size in zip(high, shape, strict=True)):
+            return self
+        place = self.coords[:, 1:]
+        inside = ((place >= 0) & (place < constant(list(shape), place))).all(1)
+        return Grid(Sites(self.coords[inside]), self._repeats is False, self._is_ordered)
 
     def link(self, coarse: "Grid", window: Window) -> Link:
         """This grid as the input of `window`, and `coarse` as its output. Both must be free of repeats."""

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from sparsefuse.ops.dispatch import wide
+
 _NARROW = 16  # a weight with fewer inputs or outputs is left to AdamW
 _QUINTIC = (3.4445, -4.775, 2.0315)  # five rounds of it bring singular values near one
 _ADAM_SIZE = 0.2  # the usual root mean square of AdamW's step
@@ -64,11 +66,12 @@ class Muon(torch.optim.Optimizer):
 def orthogonalized(x: Tensor) -> Tensor:
     """[B, R, C] with its singular values moved near one.
 
-    The rounds run on the small Gram matrix, which squares the rounding error, and so in float64.
+    The rounds run on the small Gram matrix, which squares the rounding error. A GPU's float32 products may be TF32's,
+    so there they run in float64.
     """
     if x.shape[1] > x.shape[2]:
         return orthogonalized(x.mT).mT
-    exact = x.double()
+    exact = x.double() if x.is_cuda else x.to(wide(x))
     exact = exact / (torch.linalg.matrix_norm(exact, keepdim=True) + 1e-30)
     gram = exact @ exact.mT
     total = unit = torch.eye(x.shape[1], dtype=gram.dtype, device=x.device).expand_as(gram)

@@ -5,6 +5,7 @@ import torch
 
 import sparsefuse as sf
 from sparsefuse import models
+from sparsefuse.bench.plain import PlainAPCF
 from tests import point_oracles
 from tests.oracles import close, random_points, same_gradients, unsettle
 
@@ -121,3 +122,9 @@ def test_sparsefusenet_is_the_same_on_every_engine(engine):
 def test_a_misspelt_switch_is_named():
     with pytest.raises(sf.InputError, match=r"did you mean 'model\.apcf\.top_down'"):
         models.APCFSegmenter(3, 5, apcf={"topdown": False})
+
+
+def test_the_benchmarks_plain_peer_is_the_same_network():
+    model, points = small("APCFSegmenter").double(), random_points([60, 60])
+    xyz, feat = points.coord.double(), points.feat.double()
+    close(PlainAPCF(model)(xyz.view(2, 60, 3), feat), model(sf.Points(xyz, feat, points.offset)).logits, 1e-6)

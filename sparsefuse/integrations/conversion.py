@@ -1,0 +1,46 @@
+"""`sf.convert`: a spconv or MinkowskiEngine network, moved onto the native engine."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import TypeVar
+
+from torch import nn
+
+from sparsefuse.errors import InputError
+from sparsefuse.integrations import minkowski_layers, spconv_layers
+from sparsefuse.integrations.recipes import Recipe, Unsupported, recipe_for
+
+Network = TypeVar("Network", bound=nn.Module)
+_RECIPES = {
+    "spconv": spconv_layers.RECIPES,
+    "spconv_triton": spconv_layers.RECIPES,
+    "MinkowskiEngine": minkowski_layers.RECIPES,
+}
+
+
+def convert(model: Network, leave: Collection[str] = ()) -> Network:
+    """Changes `model` in place, and returns it. Its layers keep their classes, and its weights their names and shapes.
+
+    If any layer cannot be converted, the error names each and nothing has changed. Layers whose class or place is in
+    `leave` stay on their own engine. Build the optimizer afterwards, since weights are laid out anew in memory.
+    """
+    chosen: list[tuple[nn.Module, Recipe]] = []
+    refused = []
+    for name, layer in model.named_modules():
+        if name in leave or type(layer).__name__ in leave:
+            continue
+        try:
+            if recipe := recipe_for(layer, _RECIPES):
+                chosen.append((layer, recipe))
+        except Unsupported as reason:
+            refused.append(f"'{name}' ({type(layer).__name__}) {reason}")
+    if refused:
+        raise InputError(
+            f"nothing was converted, because {'; '.join(refused)}. `leave=[...]` keeps layers on their engine"
+        )
+    if not (chosen or leave):
+        raise InputError(f"{type(model).__name__} has no layer of spconv or MinkowskiEngine to convert")
+    for layer, recipe in chosen:
+        recipe.prepare(layer)
+        layer.forward = partial(recipe.forward, layer)  # unlike a bound method, it survives pickling
+    return model
