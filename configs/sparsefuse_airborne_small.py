@@ -27,7 +27,8 @@ preprocess = dict(
 augment = [dict(type="RandomTurnAndFlip"), dict(type="RandomRotate"), dict(type="RandomScale")]
 loader = dict(batch_size=3, steps_per_epoch=100)
 loss = dict(type="CrossEntropy", jaccard=2.0)
-optimizer = dict(type="AdamW", lr=6e-3, weight_decay=0.05)
+optimizer = dict(type="Muon", lr=1e-2, weight_decay=0.1)
 schedule = dict(type="WarmupCosine")
+freeze_norms = 0.3
 evaluation = dict(batch_size=4, overlap=0.2)
 trainer = dict(max_epochs=4, check_val_every_n_epoch=4)

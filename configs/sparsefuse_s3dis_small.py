@@ -3,7 +3,7 @@
 _base_ = "sparsefuse_s3dis.py"
 
 model = dict(voxel_size=0.1, channels=[32, 48, 64, 96], depths=[0, 1, 1, 1])
-preprocess = dict(points=16_000, spacing=0.0, features=["color", "elevation", "room_bounds", "local_shape"])
+preprocess = dict(points=16_000, spacing=0.0)
 optimizer = dict(lr=1.5e-2)
 evaluation = dict(votes=8)
-trainer = dict(max_epochs=21, check_val_every_n_epoch=21)
+trainer = dict(max_epochs=24, check_val_every_n_epoch=24)

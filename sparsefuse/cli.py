@@ -1,13 +1,12 @@
 """The `sparsefuse` command. Each subcommand imports what it needs, so `--help` loads no torch."""
 
 import argparse
-import ctypes
 import logging
-import platform
 import sys
 from collections.abc import Sequence
 
 from sparsefuse.errors import InputError
+from sparsefuse.process import set_up_process
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -78,14 +77,18 @@ def _parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="check each engine, and say how to mend it")
     doctor.set_defaults(run=_doctor)
 
-    bench = commands.add_parser("bench", help="time the models and layers beside their peers")
-    bench.add_argument("--data", metavar="DIR", help="an S3DIS folder to take real rooms from (default: generated)")
+    bench = commands.add_parser("bench", help="check and time ops, models and commands beside their peers")
+    bench.add_argument("--data", metavar="PATH", help="S3DIS, or your own scan or folder (default: generated rooms)")
     bench.add_argument("--baselines", metavar="DIR", help="a folder of baseline networks; its code is run")
     bench.add_argument("--device", help="cpu or cuda (default: cuda if there is one)")
-    bench.add_argument("--only", metavar="TEXT", default="", help="run the cases whose name holds this text")
+    bench.add_argument(
+        "--only", metavar="TEXT", default="", help="run the cases whose name holds this text, or any of a|b"
+    )
     bench.add_argument("--points", type=int, default=8192, help="points in a block (default: %(default)s)")
     bench.add_argument("--repeats", type=int, help="timed calls for each row (default: 5, or 50 on a GPU)")
     bench.add_argument("--json", metavar="FILE", help="also write the rows here")
+    bench.add_argument("--plot", metavar="FILE", help="also draw the ratios here, as a PNG")
+    bench.add_argument("--list", action="store_true", help="only name the cases")
     bench.set_defaults(run=_bench)
     return parser
 
@@ -94,7 +97,7 @@ def _train(args: argparse.Namespace) -> None:
     from sparsefuse.config import parse_options
     from sparsefuse.training.run import train
 
-    _set_up_process()
+    set_up_process()
     train(args.config, args.work_dir, args.resume, args.amp, parse_options(args.cfg_options))
 
 
@@ -102,7 +105,7 @@ def _test(args: argparse.Namespace) -> None:
     from sparsefuse.config import parse_options
     from sparsefuse.training.run import test
 
-    _set_up_process()
+    set_up_process()
     noise = {} if args.noise is None else {"evaluation.noise": args.noise}
     test(args.checkpoint, args.work_dir, parse_options(args.cfg_options) | noise)
 
@@ -111,7 +114,7 @@ def _predict(args: argparse.Namespace) -> None:
     from sparsefuse.config import parse_options
     from sparsefuse.inference.files import predict_files
 
-    _set_up_process()
+    set_up_process()
     options = {key: getattr(args, key) for key in ("device", "votes", "overlap", "unit", "memory", "engine")}
     class_map = parse_options(args.class_map, "--class-map")
     predict_files(args.checkpoint, args.scans, args.out, args.format, class_map, args.overwrite, **options)
@@ -143,16 +146,4 @@ def _doctor(args: argparse.Namespace) -> None:
 def _bench(args: argparse.Namespace) -> None:
     from sparsefuse.bench import bench
 
-    bench(args.data, args.baselines, args.device, args.only, args.points, args.repeats, args.json)
-
-
-def _set_up_process() -> None:
-    """Settings of the whole process, which only a command may change."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    if platform.libc_ver()[0] == "glibc":
-        # By default glibc hands large tensors back to the kernel, and every step then pays to fault them in again.
-        trim_threshold, mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+    bench(args.data, args.baselines, args.device, args.only, args.points, args.repeats, args.json, args.plot, args.list)

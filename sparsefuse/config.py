@@ -1,6 +1,7 @@
 """Python config files, with `_base_` inheritance and dotted overrides."""
 
 import ast
+import re
 import runpy
 from collections.abc import Iterable, Mapping, Sized
 from dataclasses import dataclass
@@ -93,9 +94,20 @@ def as_dict(config: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
 
 
+def as_literal(values: Any) -> Any:
+    """Stored values with each `${` escaped, so that a stranger's text is never taken for a reference."""
+    if isinstance(values, Mapping):
+        return {key: as_literal(value) for key, value in values.items()}
+    if isinstance(values, list | tuple):
+        return [as_literal(value) for value in values]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", values) if isinstance(values, str) else values
+
+
 def as_source(config: DictConfig) -> str:
     """A config file, free of bases, that loads back to the same values."""
-    return "".join(f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in as_dict(config).items())
+    return "".join(
+        f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in as_literal(as_dict(config)).items()
+    )
 
 
 def parse_options(options: Iterable[str], flag: str = "--cfg-options") -> dict[str, Any]:

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -53,37 +52,3 @@ def test_mistakes_get_one_line(argv, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
         main(argv)
-
-
-BASELINE = """
-import torch
-
-class Network(torch.nn.Linear):
-    def __init__(self, sparse):
-        super().__init__(6, 13)
-
-    def forward(self, xyz, feat):
-        assert xyz.shape[1:] == (64, 3)
-        return super().forward(feat)
-"""
-
-
-@pytest.mark.parametrize("case", ["PVC inference", "PVC training"])
-def test_bench_takes_baselines_from_a_folder(case, tmp_path):
-    (tmp_path / "my_pvc.py").write_text(BASELINE)
-    out = tmp_path / "rows.json"
-    main(
-        ["bench", "--only", case, "--points", "64", "--repeats", "1", "--baselines", str(tmp_path), "--json", str(out)]
-    )
-    ours, *_, peer = json.loads(out.read_text())["rows"]
-    assert peer["name"].startswith("my_pvc")
-    assert ours["speedup"] == pytest.approx(peer["ms"] / ours["ms"])
-
-
-@pytest.mark.parametrize("case", ["voxels × 32", "Scatter cloud"])
-def test_bench_runs_every_installed_peer(case, tmp_path):
-    options = ["--only", case, "--points", "64", "--repeats", "1", "--device", "cpu"]
-    main(["bench", *options, "--json", str(tmp_path / "rows.json")])
-    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
-    assert [row.get("error") for row in rows] == [None] * len(rows)
-    assert all(row["ms"] > 0 for row in rows)

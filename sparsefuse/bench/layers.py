@@ -1,4 +1,4 @@
-"""Single operators. Every timed convolution builds its own tables."""
+"""Sparse layers and reductions. Every timed convolution builds its own tables."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -6,88 +6,138 @@ from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sparsefuse import ops
-from sparsefuse.bench.timing import Call, Case, Contender
+from sparsefuse.bench.timing import Case, Contender
+from sparsefuse.bench.trials import Mode, trial
 from sparsefuse.bench.workload import Workload
 from sparsefuse.engines import installed_engines
-from sparsefuse.nn import SubmanifoldConv3d
+from sparsefuse.nn import SparseConv3d, SparseConvTranspose3d, SubmanifoldConv3d
 from sparsefuse.structures import SparseTensor
+from sparsefuse.structures.sparse_tensor import cubes
 
-Layer = tuple[nn.Module, Callable[[Tensor], Tensor]]  # a module, and the way from features to features through it
+MODES: dict[Mode, str] = {"forward": "forward", "backward": "forward and backward"}
 
 
 def layer_cases(work: Workload) -> Iterator[Case]:
-    """A 3×3×3 submanifold convolution on each engine, and on each package used directly."""
-    sets = [work.voxels(1), work.voxels(12), work.voxels(9, 0.025)] if work.on_gpu else [work.voxels(1)]
-    for cells, channels, backward in product(sets, (32, 64, 128, 256), (False, True)):
-        timed = partial(_timed, work, cells, channels, backward)
+    """A 3×3×3 submanifold convolution, and a strided one with its way back, on each engine and each package."""
+    shapes = [("Layer", rooms, width) for rooms in ((1, 12) if work.on_gpu else (1,)) for width in (32, 64, 128, 256)]
+    shapes += [("Layer", 3, 48), ("Down and up", 1, 72), ("Down and up", 10, 72)]
+    for (kind, rooms, width), mode in product(shapes, MODES):
+        timed, is_single = partial(trial, work, mode), kind == "Layer"
         contenders = [
-            Contender(f"sparsefuse on {engine}", partial(timed, partial(_ours, engine), engine != "minkowski"))
+            Contender(
+                f"sparsefuse on {engine}",
+                partial(timed, partial(_ours, engine, width, is_single), _on_ours, _plain, engine != "minkowski"),
+            )
             for engine in installed_engines()
         ]
-        for name, package in work.spconvs().items() if work.on_gpu or not backward else ():
-            prepare = partial(timed, partial(_spconv, package), True)
-            contenders.append(Contender(name, prepare, peer=True))
-            if not work.on_gpu:
-                contenders.append(Contender(f"{name}, 1 thread", prepare, peer=True, threads=1))
+        for name, package in work.spconvs().items() if work.on_gpu or mode == "forward" else ():
+            prepare = partial(timed, partial(_spconv, package, width, is_single), partial(_on_spconv, package))
+            contenders += with_one_thread(work, Contender(name, prepare, peer=True))
         if find_spec("MinkowskiEngine"):
-            contenders.append(Contender("MinkowskiEngine", partial(timed, _minkowski, False), peer=True))
-        yield Case(f"Layer forward{' and backward' * backward}, {len(cells)} voxels × {channels}", contenders)
+            prepare = partial(timed, partial(_minkowski, width, is_single), _on_minkowski, halves=False)
+            contenders.append(Contender("MinkowskiEngine", prepare, peer=True))
+        name = f"{kind} {MODES[mode]}, {rooms} room{'s' * (rooms > 1)} × {width}"
+        yield Case(name, partial(voxel_batch, work, rooms, width), contenders)
 
 
 def scatter_cases(work: Workload) -> Iterator[Case]:
     """The point branch's reductions, forward and backward, on both backends."""
-    unit = work.blocks(4).flatten(0, 1)
-    clouds = ops.Segments.from_offset(torch.arange(1, 5, device=work.device) * work.points, len(unit))
-    cells = ops.voxelize(ops.normalize(unit, clouds), clouds, 16)
-    rows, size = cells.rows, int(cells.used)
+
+    def batch(number: int) -> tuple:
+        points = work.blocks(4, number)
+        grid, rows, _ = cubes(points, 0.2)
+        return work.features(len(points), 128), points.offset, rows, len(grid.coords)
+
     reductions: dict[str, Callable[..., Tensor]] = {
-        "cloud mean": partial(ops.segment_mean, clouds=clouds),
-        "voxel mean": partial(ops.scatter, rows=rows, size=size, reduce="mean"),
-        "voxel max": partial(ops.scatter, rows=rows, size=size, reduce="max"),
-        "voxel softmax": partial(ops.scatter_softmax, rows=rows, size=size),
+        "cloud mean": lambda backend, _, x, ends, *rest: ops.segment_mean(
+            x, ops.Segments.from_offset(ends, len(x)), None, backend
+        ),
+        "voxel mean": lambda backend, _, x, ends, rows, size: ops.scatter(x, rows, size, "mean", backend),
+        "voxel max": lambda backend, _, x, ends, rows, size: ops.scatter(x, rows, size, "max", backend),
+        "voxel softmax": lambda backend, _, x, ends, rows, size: ops.scatter_softmax(x, rows, size, backend),
     }
-
-    def prepare(reduce: Callable[..., Tensor], backend: str) -> Call:
-        x = work.features(len(unit), 128).to(work.dtype).requires_grad_()
-        upstream = torch.randn_like(reduce(x, backend=backend))
-        return lambda: torch.autograd.grad(reduce(x, backend=backend), x, upstream)
-
     backends = ["torch", "torch_scatter"] if find_spec("torch_scatter") else ["torch"]
     for name, reduce in reductions.items():
-        contenders = [Contender(backend, partial(prepare, reduce, backend), backend != "torch") for backend in backends]
-        yield Case(f"Scatter {name}, {len(unit)} × 128", contenders)
+        contenders = [
+            Contender(own, partial(trial, work, "backward", nn.Identity, partial(reduce, own)), own != "torch")
+            for own in backends
+        ]
+        yield Case(f"Scatter {name}, {4 * work.points} × 128", batch, contenders, allowed=0.02 * work.on_gpu)  # ties
 
 
-def _timed(
-    work: Workload, cells: Tensor, channels: int, backward: bool, build: Callable[[Tensor, int], Layer], halves: bool
-) -> Call:
-    dtype = work.dtype if halves else torch.float32
-    module, forward = build(cells, channels)
-    module.to(work.device, dtype).train(backward)
-    feat, upstream = (work.features(len(cells), channels).to(dtype) for _ in range(2))
-    if not backward:
-        return torch.no_grad()(partial(forward, feat))
-    inputs = [feat.requires_grad_(), *module.parameters()]
-    return lambda: torch.autograd.grad(forward(feat), inputs, upstream)
+def voxel_batch(work: Workload, rooms: int, channels: int, number: int) -> tuple:
+    cells = work.voxels(rooms, number)
+    return work.features(len(cells), channels), cells, rooms, (cells[:, 1:].amax(0) // 2 * 2 + 2).tolist()
 
 
-def _ours(engine: str, cells: Tensor, channels: int) -> Layer:
-    conv = SubmanifoldConv3d(channels, channels, engine=engine)
-    return conv, lambda feat: conv(SparseTensor(feat, cells)).feat
+def with_one_thread(work: Workload, contender: Contender) -> list[Contender]:
+    """spconv's CPU results are only right on one."""
+    return (
+        [contender] if work.on_gpu else [contender, contender._replace(name=f"{contender.name}, 1 thread", threads=1)]
+    )
 
 
-def _spconv(package: ModuleType, cells: Tensor, channels: int) -> Layer:
-    conv = package.SubMConv3d(channels, channels, 3, bias=False, indice_key="cells")
-    batch, *shape = (cells.amax(0) + 1).tolist()
-    return conv, lambda feat: conv(package.SparseConvTensor(feat, cells, shape, batch)).features
+def _ours(engine: str, width: int, is_single: bool) -> nn.Module:
+    kinds = [SubmanifoldConv3d] if is_single else [SparseConv3d, SparseConvTranspose3d]
+    return nn.ModuleList(kind(width, width, engine=engine) for kind in kinds)
 
 
-def _minkowski(cells: Tensor, channels: int) -> Layer:
+def _on_ours(layers: Any, feat: Tensor, cells: Tensor, *_: Any) -> Tensor:
+    y = layers[0](x := SparseTensor(feat, cells))
+    return (layers[1](y, x) if len(layers) > 1 else y).feat
+
+
+def _plain(layers: Any, feat: Tensor, cells: Tensor, *_: Any) -> Tensor:
+    """One product for each offset of the kernel, with rows found by sorting."""
+    places = torch.tensor([1 << 48, 1 << 32, 1 << 16, 1])
+    cells, weights = cells.long(), [layer.weight.flatten(2).unbind(2) for layer in layers]
+    if len(layers) > 1:
+        parent = (cells // torch.tensor([1, 2, 2, 2]) * places).sum(1).unique(return_inverse=True)[1]
+        children = [((cells[:, 1:] % 2 * torch.tensor([4, 2, 1])).sum(1) == k).nonzero()[:, 0] for k in range(8)]
+        coarse, out = feat.new_zeros(int(parent.max()) + 1, feat.shape[1]), torch.zeros_like(feat)
+        for rows, weight in zip(children, weights[0], strict=True):
+            coarse = coarse.index_add(0, parent[rows], feat[rows] @ weight.T)
+        for rows, weight in zip(children, weights[1], strict=True):
+            out = out.index_add(0, rows, coarse[parent[rows]] @ weight)
+        return out
+    keys, out = (cells * places).sum(1), torch.zeros_like(feat)
+    known, order = keys.sort()
+    for offset, weight in zip(product((-1, 0, 1), repeat=3), weights[0], strict=True):
+        wanted = keys + (torch.tensor([0, *offset]) * places).sum()
+        found = torch.searchsorted(known, wanted).clamp(max=len(keys) - 1)
+        rows = (known[found] == wanted).nonzero()[:, 0]
+        out = out.index_add(0, rows, feat[order[found[rows]]] @ weight.T)
+    return out
+
+
+def _spconv(package: ModuleType, width: int, is_single: bool) -> nn.Module:
+    options = {"bias": False, "indice_key": "cells"}
+    if is_single:
+        return package.SubMConv3d(width, width, 3, **options)
+    down, up = (
+        package.SparseConv3d(width, width, 2, 2, **options),
+        package.SparseInverseConv3d(width, width, 2, **options),
+    )
+    return nn.Sequential(down, up)
+
+
+def _on_spconv(package: ModuleType, layers: Any, feat: Tensor, cells: Tensor, clouds: int, shape: list[int]) -> Tensor:
+    return layers(package.SparseConvTensor(feat, cells, shape, clouds)).features
+
+
+def _minkowski(width: int, is_single: bool) -> nn.Module:
     package = import_module("MinkowskiEngine")
-    conv = package.MinkowskiConvolution(channels, channels, 3, dimension=3)
-    return conv, lambda feat: conv(package.SparseTensor(feat, cells)).F
+    if is_single:
+        return package.MinkowskiConvolution(width, width, 3, dimension=3)
+    kinds = package.MinkowskiConvolution, package.MinkowskiConvolutionTranspose
+    return nn.Sequential(*(kind(width, width, 2, 2, dimension=3) for kind in kinds))
+
+
+def _on_minkowski(layers: Any, feat: Tensor, cells: Tensor, *_: Any) -> Tensor:
+    return layers(import_module("MinkowskiEngine").SparseTensor(feat, cells)).F

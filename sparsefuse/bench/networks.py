@@ -2,133 +2,129 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from sparsefuse.bench.layers import voxel_batch, with_one_thread
 from sparsefuse.bench.plain import PlainAPCF
-from sparsefuse.bench.timing import Call, Case, Contender
-from sparsefuse.bench.workload import Workload
+from sparsefuse.bench.timing import Case, Contender
+from sparsefuse.bench.trials import Forward, Mode, trial
+from sparsefuse.bench.workload import CHANNELS, CLASSES, Workload
 from sparsefuse.engines import installed_engines
-from sparsefuse.inference.optimize import optimize
 from sparsefuse.integrations.conversion import convert
 from sparsefuse.models import APCFSegmenter, PVCSegmenter, SparseFuseNet, SparseUNet
+from sparsefuse.registry import build
 from sparsefuse.structures import Points, SparseTensor
 
-CHANNELS, CLASSES = 6, 13
-Forward = Callable[[Any, Tensor], Tensor]  # (network, features) -> logits
+_TITLES: dict[Mode, str] = {"forward": "inference", "step": "training step"}
+_TIES = 0.05  # float64 picks other cells and neighbours for a few points
+_SCALED = {
+    "PVCSegmenter": {"width": 0.375}, "APCFSegmenter": {"width": 0.375}, "PointConvSegmenter": {"width": 0.1875},
+    "SparseFuseNet": {}, "SparseUNet": {"encoder": [24, 40, 72], "decoder": [24, 40], "depths": [1, 1]},
+    "PVCClassifier": {"width": 0.375}, "APCFClassifier": {"width": 0.375}, "PointConvClassifier": {"width": 0.375},
+}  # fmt: skip
 
 
-def pvc_cases(work: Workload) -> Iterator[Case]:
-    ours = partial(PVCSegmenter, CHANNELS, CLASSES)
-    for clouds, train in ((4, False), (16 if work.on_gpu else 4, True)):
-        xyz = work.blocks(clouds)
-        ends = torch.arange(1, clouds + 1, device=work.device) * work.points
+def network_cases(work: Workload) -> Iterator[Case]:
+    for group in (_pvc, _unet, _apcf, _rooms, _scaling):
+        yield from group(work)
 
-        def on_points(model: Any, feat: Tensor, xyz: Tensor = xyz, ends: Tensor = ends, train: bool = train) -> Tensor:
-            prediction = model(Points.unchecked(xyz.flatten(0, 1), feat, ends))
-            return prediction.heads if train else prediction.logits
 
-        def on_blocks(model: Any, feat: Tensor, xyz: Tensor = xyz) -> Tensor:
-            return model(xyz, feat)
-
-        timed = partial(_training if train else _inference, work, clouds * work.points)
-        contenders = [Contender("sparsefuse", partial(timed, ours, on_points))]
-        if not train:
-            contenders.insert(0, Contender("sparsefuse, optimized", partial(timed, ours, on_points, fast=True)))
-        sparse = work.on_gpu or not train  # spconv has no backward pass on a CPU
-        for name, network in work.baselines["pvc"].items():
-            prepare = partial(timed, partial(network, sparse=sparse), on_blocks)
+def _pvc(work: Workload) -> Iterator[Case]:
+    for mode, title in _TITLES.items():
+        clouds, sparse = 16 if work.on_gpu and mode == "step" else 4, work.on_gpu or mode == "forward"
+        contenders = _ours(work, mode, partial(PVCSegmenter, CHANNELS, CLASSES), _on_points)
+        for name, network in work.baselines["pvc"].items():  # spconv has no backward pass on a CPU
+            prepare = partial(trial, work, mode, partial(network, sparse=sparse), _on_blocks)
             contenders.append(Contender(name if sparse else f"{name}, dense", prepare, peer=True))
-        yield Case(f"PVC {'training step' if train else 'inference'}, {clouds} × {work.points}", contenders)
+        yield Case(f"PVC {title}, {clouds} × {work.points}", _unpacked(work.blocks, clouds), contenders, _TIES)
 
 
-def unet_cases(work: Workload) -> Iterator[Case]:
-    for rooms, train in ((1, False), (12, False), (12, True)) if work.on_gpu else ((1, False), (1, True)):
-        cells = work.voxels(rooms)
-
-        def on_voxels(model: Any, feat: Tensor, cells: Tensor = cells) -> Tensor:
-            model = getattr(model, "model", model)  # the voxels are given, as they are to the peers
-            return model.head(model.backbone(SparseTensor(feat, cells)).feat)
-
-        def on_cells(model: Any, feat: Tensor, cells: Tensor = cells, rooms: int = rooms) -> Tensor:
-            return model(feat, cells, rooms)
-
-        timed = partial(_training if train else _inference, work, len(cells))
-        contenders = []
-        for engine in installed_engines():
-            network = partial(SparseUNet, CHANNELS, CLASSES, engine=engine)
-            contenders.append(Contender(f"sparsefuse on {engine}", partial(timed, network, on_voxels)))
-            if engine == "native" and not train:
-                contenders.insert(0, Contender("sparsefuse, optimized", partial(timed, network, on_voxels, fast=True)))
-        for name, network in work.baselines["unet"].items():
-            if spconv := work.spconvs().get("spconv"):
-                converted = partial(_converted, partial(network, spconv))
-                contenders.append(Contender(f"{name}, converted", partial(timed, converted, on_cells)))
-            for package, module in work.spconvs().items() if work.on_gpu or not train else ():
-                prepare = partial(timed, partial(network, module), on_cells)
-                contenders.append(Contender(f"{name} on {package}", prepare, peer=True))
-                if not work.on_gpu:
-                    contenders.append(Contender(f"{name} on {package}, 1 thread", prepare, peer=True, threads=1))
-        yield Case(f"U-Net {'training step' if train else 'inference'}, {len(cells)} voxels", contenders)
+def _unet(work: Workload) -> Iterator[Case]:
+    sizes: list[tuple[int, Mode]] = [(1, "forward"), (12 if work.on_gpu else 1, "step")]
+    for rooms, mode in [*sizes, (12, sizes[0][1])] if work.on_gpu else sizes:
+        timed, ours = partial(trial, work, mode), partial(SparseUNet, CHANNELS, CLASSES)
+        contenders = _ours(work, mode, ours, _on_voxels)
+        for engine in installed_engines()[1:]:
+            prepare = partial(timed, partial(ours, engine=engine), _on_voxels, halves=engine != "minkowski")
+            contenders.append(Contender(f"sparsefuse on {engine}", prepare))
+        for (name, network), (package, module) in product(work.baselines["unet"].items(), work.spconvs().items()):
+            theirs = partial(network, module)
+            if package == "spconv":
+                contenders.append(
+                    Contender(f"{name}, converted", partial(timed, partial(_converted, theirs), _on_cells))
+                )
+            if work.on_gpu or mode == "forward":
+                contenders += with_one_thread(
+                    work, Contender(f"{name} on {package}", partial(timed, theirs, _on_cells), True)
+                )
+        name = f"U-Net {_TITLES[mode]}, {rooms} room{'s' * (rooms > 1)}"
+        yield Case(name, partial(voxel_batch, work, rooms, CHANNELS), contenders)
 
 
-def apcf_cases(work: Workload) -> Iterator[Case]:
-    xyz = work.blocks(8)
-    ends, ours = torch.arange(1, 9, device=work.device) * work.points, partial(APCFSegmenter, CHANNELS, CLASSES)
-
-    def on_points(model: Any, feat: Tensor) -> Tensor:
-        return model(Points.unchecked(xyz.flatten(0, 1), feat, ends)).logits
-
-    for train in (False, True):
-        timed = partial(_training if train else _inference, work, 8 * work.points)
-        plain = partial(timed, lambda: PlainAPCF(ours()), lambda model, feat: model(xyz, feat))
-        contenders = [Contender("sparsefuse", partial(timed, ours, on_points)), Contender("plain torch", plain, True)]
-        if not train:
-            contenders.insert(0, Contender("sparsefuse, optimized", partial(timed, ours, on_points, fast=True)))
-        yield Case(f"APCF-Net {'training step' if train else 'inference'}, 8 × {work.points}", contenders)
+def _apcf(work: Workload) -> Iterator[Case]:
+    ours = partial(APCFSegmenter, CHANNELS, CLASSES)
+    for mode, title in _TITLES.items():
+        plain = partial(
+            trial, work, mode, lambda: PlainAPCF(ours()), _on_blocks, lambda m, *batch: _on_points(m.weights, *batch)
+        )
+        contenders = [*_ours(work, mode, ours, _on_points), Contender("plain torch", plain, peer=True)]
+        yield Case(f"APCF-Net {title}, 8 × {work.points}", _unpacked(work.blocks, 8), contenders, _TIES)
 
 
-def room_cases(work: Workload) -> Iterator[Case]:
+def _rooms(work: Workload) -> Iterator[Case]:
     """From points to labels, at the sizes of the full configs. Our own U-Net is the peer."""
-    coord, ends = work.rooms(12)
+    contenders = [
+        Contender(kind.__name__, partial(trial, work, "optimized", partial(kind, CHANNELS, CLASSES), _on_points), peer)
+        for kind, peer in ((SparseFuseNet, False), (SparseUNet, True))
+    ]
+    yield Case("SparseFuseNet inference, 12 rooms", _unpacked(work.whole_rooms, 12), contenders)
 
-    def on_points(model: Any, feat: Tensor) -> Tensor:
-        return model(Points.unchecked(coord, feat, ends)).logits
 
-    timed = partial(_inference, work, len(coord), forward=on_points, fast=True)
-    yield Case(
-        f"SparseFuseNet inference, twelve rooms of {len(coord)} points",
-        [
-            Contender(network.__name__, partial(timed, partial(network, CHANNELS, CLASSES)), network is SparseUNet)
-            for network in (SparseFuseNet, SparseUNet)
-        ],
-    )
+def _scaling(work: Workload) -> Iterator[Case]:
+    """Every model on one cloud, and on one of ten times the points, at widths that nothing was tuned for."""
+    for (name, options), mode in product(_SCALED.items(), _TITLES):
+        spec = {"type": name, "in_channels": CHANNELS, "num_classes": CLASSES, **options}
+        for size in (work.points * 5 // 4, work.points * 25 // 2):
+            contenders = _ours(work, mode, partial(build, spec), _on_points)[:1]
+            yield Case(
+                f"Scaling {name} {_TITLES[mode]}, {size:,} points", _unpacked(work.cloud, size), contenders, _TIES
+            )
+
+
+def _ours(work: Workload, mode: Mode, network: Callable[[], nn.Module], forward: Forward) -> list[Contender]:
+    plain = Contender("sparsefuse", partial(trial, work, mode, network, forward))
+    fast = Contender("sparsefuse, optimized", partial(trial, work, "optimized", network, forward))
+    return [fast, plain] if mode == "forward" else [plain]
+
+
+def _unpacked(make: Callable[[int, int], Points], size: int) -> Callable[[int], tuple]:
+    def batch(number: int) -> tuple:
+        points = make(size, number)
+        return points.feat, points.coord, points.offset
+
+    return batch
+
+
+def _on_points(model: Any, feat: Tensor, coord: Tensor, offset: Tensor) -> Tensor:
+    prediction = model(Points.unchecked(coord, feat, offset))
+    return prediction.heads if model.training else prediction.logits
+
+
+def _on_blocks(model: Any, feat: Tensor, coord: Tensor, offset: Tensor) -> Tensor:
+    return model(coord.view(len(offset), -1, 3), feat)
+
+
+def _on_voxels(model: Any, feat: Tensor, cells: Tensor, *_: Any) -> Tensor:
+    model = getattr(model, "model", model)  # the voxels are given, as they are to the peers
+    return model.head(model.backbone(SparseTensor(feat, cells)).feat)
+
+
+def _on_cells(model: Any, feat: Tensor, cells: Tensor, clouds: int, _: Any) -> Tensor:
+    return model(feat, cells, clouds)
 
 
 def _converted(network: Callable[[], nn.Module]) -> nn.Module:
     return convert(network())
-
-
-def _inference(
-    work: Workload, rows: int, network: Callable[[], nn.Module], forward: Forward, fast: bool = False
-) -> Call:
-    model = network().to(work.device, work.dtype).eval()
-    model = optimize(model) if fast else model
-    return torch.no_grad()(partial(forward, model, work.features(rows, CHANNELS).to(work.dtype)))
-
-
-def _training(work: Workload, rows: int, network: Callable[[], nn.Module], forward: Forward) -> Call:
-    model, feat = network().to(work.device), work.features(rows, CHANNELS)
-    optimizer = torch.optim.Adam(model.parameters(), fused=True)
-
-    def step() -> None:
-        with torch.autocast(work.device.type, torch.float16, enabled=work.on_gpu):
-            logits = forward(model, feat).flatten(0, -2)
-            loss = nn.functional.cross_entropy(logits, torch.randint(CLASSES, (len(logits),), device=work.device))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-    return step

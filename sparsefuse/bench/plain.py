@@ -23,13 +23,11 @@ class PlainAPCF(nn.Module):
 
         @cache
         def nearest(source: int, target: int, k: int) -> Any:
-            return _distances(sites[target], sites[source]).topk(min(k, sites[source].shape[1]), largest=False)
+            return distances(sites[target], sites[source]).topk(min(k, sites[source].shape[1]), largest=False)
 
         @cache
-        def density(level: int, radius: float, variance: float) -> Tensor:
-            squared = _distances(sites[level], sites[level]).square_()
-            outside = squared >= radius**2
-            return squared.mul_(-0.5 / variance).exp_().masked_fill_(outside, 0).sum(2, keepdim=True)
+        def crowding(level: int, radius: float, variance: float) -> Tensor:
+            return density(sites[level], radius, variance)
 
         def spread(x: Tensor, source: int) -> Tensor:
             distance, rows = nearest(source, source - 1, 3)
@@ -39,7 +37,7 @@ class PlainAPCF(nn.Module):
         def convolve(layer: Any, x: Tensor, source: int, target: int) -> Tensor:
             rows = nearest(source, target, layer.neighbors).indices
             offsets = (_grouped(sites[source], rows) - sites[target][:, :, None]).to(x.dtype)
-            sparsity = 1 / _grouped(density(source, layer.radius, layer.variance), rows)
+            sparsity = 1 / _grouped(crowding(source, layer.radius, layer.variance), rows)
             scale = layer.density_net((sparsity / sparsity.amax(2, keepdim=True)).to(x.dtype)) / rows.shape[2]
             weights, parts = (_block(layer.weight_net, offsets) * scale).mT, [offsets, _grouped(x, rows)]
             for step in layer.mlp:
@@ -47,7 +45,7 @@ class PlainAPCF(nn.Module):
             return _block(layer.linear, torch.cat([(weights @ part).flatten(2) for part in parts], 2))
 
         for level, (layer, count) in enumerate(zip(model.backbone.layers, model.backbone.samples, strict=True)):
-            sites.append(_grouped(sites[-1], _farthest(sites[-1], count)[..., None])[:, :, 0])
+            sites.append(_grouped(sites[-1], farthest(sites[-1], count)[..., None])[:, :, 0])
             feats.append(convolve(layer, feats[-1], level, level + 1))
         for step in model.apcf.steps:
             source, target = step.source + 1, step.target + 1
@@ -70,9 +68,15 @@ class PlainAPCF(nn.Module):
         return classifier.linear(classifier.hidden[1](hidden)).flatten(0, 1)
 
 
-def _distances(a: Tensor, b: Tensor) -> Tensor:
+def distances(a: Tensor, b: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
         return torch.cdist(a, b)
+
+
+def density(xyz: Tensor, radius: float, variance: float) -> Tensor:  # [B, N, 3] -> [B, N, 1]
+    squared = distances(xyz, xyz).square_()
+    outside = squared >= radius**2
+    return squared.mul_(-0.5 / variance).exp_().masked_fill_(outside, 0).sum(2, keepdim=True)
 
 
 def _grouped(x: Tensor, rows: Tensor) -> Tensor:  # [B, N, C], [B, M, K] -> [B, M, K, C]
@@ -83,7 +87,7 @@ def _block(block: Any, x: Tensor) -> Tensor:
     return block.norm(block.op(x.flatten(0, -2))).relu_().unflatten(0, x.shape[:-1])
 
 
-def _farthest(xyz: Tensor, count: int) -> Tensor:
+def farthest(xyz: Tensor, count: int) -> Tensor:
     nearest, chosen = xyz.new_full(xyz.shape[:2], torch.inf), [xyz.new_zeros(len(xyz), dtype=torch.int64)]
     clouds = torch.arange(len(xyz), device=xyz.device)
     for _ in range(min(count, xyz.shape[1]) - 1):

@@ -151,8 +151,15 @@ class TrainingBlocks(Dataset[Sample]):
         self._chance = sizes / sizes.sum()
 
     def __getitem__(self, index: int) -> Sample:
-        rng = np.random.default_rng([self.seed, index])
-        sample = self.blocks.sample(self.blocks.random(self.rooms[rng.choice(len(self.rooms), p=self._chance)], rng))
+        room, rng = self._draw(index)
+        sample = self.blocks.sample(self.blocks.random(room, rng))
         for change in self.augment:
             change(sample, rng)
         return sample
+
+    def source(self, index: int) -> str:
+        return self._draw(index)[0].name
+
+    def _draw(self, index: int) -> tuple[Room, np.random.Generator]:
+        rng = np.random.default_rng([self.seed, index])
+        return self.rooms[rng.choice(len(self.rooms), p=self._chance)], rng

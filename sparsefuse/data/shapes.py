@@ -123,12 +123,18 @@ class TrainingShapes(Dataset[Sample]):
         self.shapes, self.preprocess, self.augment, self.seed = shapes, preprocess, augment, seed
 
     def __getitem__(self, index: int) -> Sample:
-        number, place = divmod(index, len(self.shapes))
         rng = np.random.default_rng([self.seed, index])
-        sample = self.preprocess.sample(self.shapes[_order(self.seed, number, len(self.shapes))[place]], rng)
+        sample = self.preprocess.sample(self.shapes[self._number(index)], rng)
         for change in self.augment:
             change(sample, rng)
         return sample
+
+    def source(self, index: int) -> str:
+        return f"shape {self._number(index)}"
+
+    def _number(self, index: int) -> int:
+        passes, place = divmod(index, len(self.shapes))
+        return int(_order(self.seed, passes, len(self.shapes))[place])
 
 
 @lru_cache(2)

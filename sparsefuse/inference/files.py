@@ -54,19 +54,17 @@ def predict_files(
         "class_map": dict(class_map or {}),
     }
     settings |= {"votes": labeller.voter.settings.votes, "overlap": labeller.voter.settings.overlap}
-    with Progress(console=Console(stderr=True), transient=True, disable=rank > 0) as progress:
 
-        def run(job: Job) -> None:
-            if not overwrite and job.is_finished(settings):
-                return _log.info("Skipped %s: %s is finished", job.source, job.target)
-            bar = progress.add_task(escape(job.source.name), total=1)
-            try:
-                count = _label(labeller, job, codes, settings, partial(progress.advance, bar))
-            finally:
-                progress.remove_task(bar)
-            _log.info("Wrote %s (%s points) and %s", job.target, f"{count:,}", job.picture.name)
+    def run(job: Job) -> None:
+        if not overwrite and job.is_finished(settings):
+            return _log.info("Skipped %s: %s is finished", job.source, job.target)
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=rank > 0 or not console.is_terminal) as progress:
+            advance = partial(progress.advance, progress.add_task(escape(job.source.name), total=1))
+            count = _label(labeller, job, codes, settings, advance)
+        _log.info("Wrote %s (%s points) and %s", job.target, f"{count:,}", job.picture.name)
 
-        _each(plan(scans, Path(out), suffix)[rank::ranks], run)
+    _each(plan(scans, Path(out), suffix)[rank::ranks], run)
 
 
 def _each(items: Sequence[Any], run: Callable[[Any], None]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,7 +66,8 @@ def plan(scans: Sequence[str | Path], out: Path, suffix: str | None) -> list[Job
     elif out.is_file():
         raise InputError(f"-o '{out}' is a file, and not in a scan format")
     else:
-        jobs = [Job(file, out / _renamed(short, suffix)) for file, short in found]
+        names = Counter(_renamed(short, suffix) for _, short in set(found))
+        jobs = [Job(file, out / _renamed(short, suffix, names[_renamed(short, suffix)] > 1)) for file, short in found]
     sources = {job.source.resolve() for job in jobs}
     taken: dict[str, Path] = {}
     for job in jobs:
@@ -87,7 +89,7 @@ def digest(path: Path) -> str:
     return total.hexdigest()
 
 
-def _renamed(path: Path, suffix: str | None) -> Path:
-    if suffix:
-        return path.with_suffix(f".{suffix.lstrip('.')}")
-    return path.with_suffix(".ply") if path.suffix.lower() in READ_ONLY else path
+def _renamed(path: Path, suffix: str | None, is_taken: bool = False) -> Path:
+    """Where `a.e57` and `a.ply` would meet, the first becomes `a.e57.ply`."""
+    suffix = f".{suffix.lstrip('.')}" if suffix else ".ply" if path.suffix.lower() in READ_ONLY else path.suffix
+    return path.with_suffix(path.suffix + suffix if is_taken and suffix != path.suffix else suffix)

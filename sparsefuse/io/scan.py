@@ -60,7 +60,7 @@ class Scan:
         colors = next(([names[key] for key in keys] for keys in _COLORS if set(keys) <= set(names)), [])
         for name in (*axes, *colors):
             if columns[name].dtype.kind not in "fiu" or columns[name].ndim != 1:
-                raise InputError(f"its column '{name}' must hold one number for each point")
+                raise InputError(f"its column '{name}' must hold plain numbers, not {columns[name][:3].tolist()}")
         fields = {}
         for name, values in columns.items():
             if name not in (*axes, *colors):

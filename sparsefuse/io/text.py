@@ -15,13 +15,14 @@ from sparsefuse.errors import InputError
 from sparsefuse.io.columns import from_unnamed
 from sparsefuse.io.scan import Scan, check_count
 
-_NUMBER = re.compile(r"[+-]?((\d+[.,]\d+|\d+\.?|\.\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?((\d+[.,]\d+|\d+\.?|\.\d+)(e[+-]?\d+)?|nan|inf(inity)?)|#?n/?a|null", re.IGNORECASE)
+_NULLS = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL"]
 _SEPARATORS = (";", "|", "\t", " ", ",")
 _HEADER = re.compile(r"^//\w|\b(lat|latitude|lon|longitude|id|x|y)\b", re.IGNORECASE)
 _HEAD = 200  # lines in which the points must start
 _PADDING = re.compile(r"(?<= ) +|^ +| +$", re.MULTILINE)
 _EDGES = re.compile(r"^ +| +$", re.MULTILINE)
-_IDLE = re.compile(r'^(?:[ \t,;|"]+|(?:#|//).*)$', re.MULTILINE)  # rows of empty cells, and comments
+_IDLE = re.compile(r'^(?:[ \t,;|"]+|(?:#(?!N/A|[A-Z/0]+[!?])|//).*)$', re.MULTILINE)  # empty rows, and comments
 
 
 class _Dialect(NamedTuple):
@@ -68,15 +69,15 @@ def read(path: Path) -> Scan:
 
 
 def write(path: Path, scan: Scan, suffix: str) -> None:
-    """CSV has a plain header. The others have CloudCompare's, and PTS a count line too."""
+    """CSV and TSV have a plain header. The others have CloudCompare's, and PTS a count line too."""
     color = scan.own_rgb()
     columns = dict(zip("XYZ", scan.xyz.T, strict=True)) | (
         {} if color is None else dict(zip("RGB", color.T, strict=True))
     )
     columns |= scan.flat_fields()
-    separator = "," if suffix == ".csv" else " "
+    separator = {".csv": ",", ".tsv": "\t"}.get(suffix, " ")
     with path.open("w", encoding="utf-8", newline="") as file:
-        file.write("" if suffix == ".csv" else "//")
+        file.write("//" if separator == " " else "")
         csv.writer(file, delimiter=separator, lineterminator="\n").writerow(columns)
         file.write(f"{len(scan)}\n" if suffix == ".pts" else "")
     with path.open("ab") as stream:
@@ -98,15 +99,23 @@ def _dialect(head: list[str]) -> _Dialect | None:
         later = [_cells(other, separator) for _, other in islice(rows, place, place + 20)]
         if sum(is_number) >= 3 and 2 * sum(len(other) == len(cells) for other in later) >= len(later):
             has_commas = any("," in cell and _NUMBER.fullmatch(cell) for other in later for cell in other)
-            is_number = [numeric or not cell for numeric, cell in zip(is_number, cells, strict=True)]
+            alike = [other for other in later if len(other) == len(cells)]
+            is_number = [
+                2 * sum(not cell or bool(_NUMBER.fullmatch(cell)) for cell in column) > len(alike)
+                for column in zip(*alike, strict=True)
+            ]
             if skipped := [n for n, other in rows[:place] if _is_row(_cells(other, separator))]:
-                raise InputError(f"line {skipped[0] + 1} does not have the {len(cells)} columns of the rows below it")
+                raise InputError(
+                    f"line {skipped[0] + 1} is not {len(cells)} columns of numbers, like the rows below it"
+                )
             return _Dialect(separator, number, is_number, "," if has_commas else ".")
     return None
 
 
 def _is_row(cells: list[str]) -> bool:
-    return len(cells) >= 3 and all(map(_NUMBER.fullmatch, cells))
+    """Whether a line is a point, perhaps with one damaged cell, and not a title."""
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    return len(cells) >= 3 and len(cells) - len(numbers) <= any("." in cell for cell in numbers)
 
 
 def _names(line: str) -> list[str] | None:
@@ -145,7 +154,7 @@ def _columns(body: str, dialect: _Dialect, counts: list[int], strict: bool) -> l
             pyarrow.csv.ReadOptions(column_names=names, use_threads=strict),
             pyarrow.csv.ParseOptions(delimiter=dialect.separator, invalid_row_handler=None if strict else skip),
             pyarrow.csv.ConvertOptions(
-                column_types=texts, null_values=[""], true_values=[], false_values=[], decimal_point=dialect.decimal
+                column_types=texts, null_values=_NULLS, true_values=[], false_values=[], decimal_point=dialect.decimal
             ),
         )
     except pyarrow.ArrowInvalid:

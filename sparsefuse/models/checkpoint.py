@@ -27,11 +27,10 @@ class Checkpoint(NamedTuple):
 
     def restore(self, **changes: Any) -> nn.Module:
         """The model in eval mode, with `classes` and `preprocess` as attributes. `changes` amend its config."""
-        model = build({**self.config["model"], **changes}, kind="model")
-        try:
-            model.load_state_dict(self.weights)
-        except RuntimeError as error:
-            raise InputError(f"the checkpoint's weights do not fit its model: {str(error).splitlines()[1]}") from None
+        spec = {**self.config["model"], **changes}
+        _check_fit(spec, self.weights)
+        model = build(spec, kind="model")
+        model.load_state_dict(self.weights)
         model.classes, model.preprocess = self.classes, self.config["preprocess"]
         return model.eval()
 
@@ -61,20 +60,41 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
             raise InputError(f"'{path}' is cut off, is not a checkpoint, or holds more than plain data") from None
     if not isinstance(stored, dict) or _KEY not in stored:
         raise InputError(f"'{path}' is not a sparsefuse checkpoint")
-    own = stored[_KEY]
+    try:
+        return _unpack(stored, stored[_KEY], path)
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"'{path}' is damaged: {error!r}") from None
+
+
+def _unpack(stored: dict[str, Any], own: dict[str, Any], path: str | Path) -> Checkpoint:
     if own["format_version"] > FORMAT_VERSION:
         raise InputError(
             f"'{path}' has format {own['format_version']}, newer than {FORMAT_VERSION}: upgrade sparsefuse"
         )
+    config = {section: dict(own["config"][section]) for section in ("model", "data", "preprocess", "evaluation")}
     weights = {key.removeprefix("model."): value for key, value in stored["state_dict"].items()}
-    optional = {
-        "score": own["miou"],
-        "label_values": [*range(len(own["classes"]))],
-        "ignore_value": -1,
-        "spacing": None,
-    }
+    if sum(value.nbytes for value in weights.values()) > 8 * Path(path).stat().st_size:
+        raise InputError(f"'{path}' is damaged: its weights are larger than the file")
+    classes = [str(name) for name in own["classes"]]
+    optional = {"score": own["miou"], "label_values": [*range(len(classes))], "ignore_value": -1, "spacing": None}
     facts = (own.get(key, default) for key, default in optional.items())
-    return Checkpoint(own["config"], own["classes"], weights, stored["global_step"], *facts)
+    return Checkpoint(own["config"] | config, classes, weights, int(stored["global_step"]), *facts)
+
+
+def _check_fit(spec: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    """Builds the model without memory, so that a config cannot ask for more than the weights take."""
+    left = len(weights)
+
+    def count(module: nn.Module, name: str, parameter: Tensor) -> None:
+        nonlocal left
+        if (left := left - 1) < -2 * len(weights):  # a layer may make a parameter and then replace it
+            raise InputError("the checkpoint's weights do not fit its model, which has far more layers")
+
+    with nn.modules.module.register_module_parameter_registration_hook(count), torch.device("meta"):
+        shapes = {name: value.shape for name, value in build(spec, kind="model").state_dict().items()}
+    for name in shapes.keys() | weights.keys():
+        if name not in weights or shapes.get(name) != weights[name].shape:
+            raise InputError(f"the checkpoint's weights do not fit its model at '{name}'")
 
 
 def load(path: str | Path, engine: str | None = None) -> nn.Module:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sparsefuse.ops.dense import pad_rows
 from sparsefuse.ops.dispatch import operator, uses_kernels, wide
+from sparsefuse.ops.ranks import is_distributed, sum_over_ranks
 
 
 def batch_norm(
@@ -16,12 +17,34 @@ def batch_norm(
 
     In training only the first `used` rows, int32 [1], enter the statistics, and the others come out as zeros.
     Fewer than two rows are no error: they normalise to the bias and leave the running statistics alone.
+    A `SyncBatchNorm`, or a norm with `is_synchronized`, takes its statistics over all ranks, on a CPU too.
     """
     statistics = norm.running_mean, norm.running_var
     residual = None if residual is None else residual.to(x.dtype)
     if not norm.training:
         return _finish(nn.functional.batch_norm(x, *statistics, norm.weight, norm.bias, eps=norm.eps), residual, relu)
+    if (isinstance(norm, nn.SyncBatchNorm) or getattr(norm, "is_synchronized", False)) and is_distributed():
+        return _synchronized(x, norm, used, residual, relu)
     return _Norm.apply(x, norm.weight, norm.bias, residual, used, statistics, norm.momentum, norm.eps, relu)
+
+
+def _synchronized(x: Tensor, norm: Any, used: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
+    exact = x.to(wide(x))
+    real = torch.arange(len(x), device=x.device)[:, None] < (len(x) if used is None else used)
+    exact, rows = exact.where(real, 0), real.sum(0).double()
+    own_mean = exact.sum(0) / rows.clamp(min=1)
+    own_squares = (exact - own_mean.to(exact.dtype)).where(real, 0).square().sum(0) + rows * own_mean.square()
+    totals = sum_over_ranks(torch.cat([rows, rows * own_mean, own_squares]), getattr(norm, "process_group", None))
+    count, sums, squares = totals.split([1, x.shape[1], x.shape[1]])
+    mean = sums / count.clamp(min=1)
+    variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
+    with torch.no_grad():
+        momentum = (norm.momentum * (count > 1)).to(norm.running_mean.dtype)
+        norm.running_mean.lerp_(mean.to(momentum.dtype), momentum)
+        norm.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(momentum.dtype), momentum)
+    scale = (norm.weight * (variance + norm.eps).rsqrt()).to(exact.dtype)
+    out = torch.addcmul(norm.bias.to(exact.dtype), exact - mean.to(exact.dtype), scale).to(x.dtype)
+    return _finish(out, residual, relu).where(real, 0)
 
 
 def _finish(out: Tensor, residual: Tensor | None, relu: bool) -> Tensor:

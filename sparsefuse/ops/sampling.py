@@ -1,6 +1,7 @@
 """Farthest-point sampling."""
 
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ _GROUP = 1 << 16  # points that the portable version steps through together, so 
 def farthest_points(coord: Tensor, clouds: Segments, count: int) -> Tensor:
     """Each cloud's first row, and then always the row farthest from those before: [N, 3] -> int64 [B, count].
 
-    The rows are distinct, and a tie goes to the earliest. A cloud with fewer than `count` points pads with -1.
+    The rows are distinct, and the same on every run. A cloud with fewer than `count` points pads with -1.
     """
     require_positive(count=count)
     return _farthest(coord.detach().to(wide(coord)), clouds.bounds, count)
@@ -41,16 +42,21 @@ def _farthest(coord: Tensor, bounds: Tensor, count: int) -> Tensor:
 
 def _sample_together(clouds: list[np.ndarray], count: int) -> np.ndarray:
     """Clouds of like size share each step's calls, which cost more than a small cloud's arithmetic."""
-    longest, lanes = max(map(len, clouds)), np.arange(len(clouds))
-    points = np.zeros((3, len(clouds), longest), clouds[0].dtype)
-    nearest = np.full(points.shape[1:], -1, points.dtype)  # squared; -1 for padding and for rows that are taken
+    longest, lanes, dtype = max(map(len, clouds)), np.arange(len(clouds)), clouds[0].dtype
+    # A squared distance is one product: (−2p, 1, p²)·(x, x², 1), about each cloud's first point.
+    points, probes = np.zeros((len(clouds), 5, longest), dtype), np.ones((len(clouds), longest, 1, 5), dtype)
+    nearest = np.full((len(clouds), longest), -np.inf, dtype)  # which also marks the rows that are taken
     for lane, cloud in enumerate(clouds):
-        points[:, lane, : len(cloud)], nearest[lane, : len(cloud)] = cloud.T, np.inf
-    chosen, gaps = np.zeros((min(count, longest), len(clouds)), np.intp), np.empty_like(points)
-    for step in range(1, len(chosen)):
-        last = chosen[step - 1]
-        np.square(np.subtract(points, points[:, lanes, last, None], out=gaps), out=gaps)
-        distance = np.add(np.add(gaps[0], gaps[1], out=gaps[0]), gaps[2], out=gaps[0])
-        np.minimum(nearest, distance, out=nearest)[lanes, last] = -1
-        nearest.argmax(1, out=chosen[step])
+        own, size = cloud - cloud[0], len(cloud)
+        points[lane, :3, :size], probes[lane, :size, 0, :3] = own.T, -2 * own
+        points[lane, 3, :size] = probes[lane, :size, 0, 4] = np.einsum("nc,nc->n", own, own)
+        points[lane, 4], nearest[lane, :size] = 1, np.inf
+    chosen, distance = np.zeros((min(count, longest), len(clouds)), np.intp), np.empty((len(clouds), 1, longest), dtype)
+    firsts, probes, flat, squared = lanes * longest, probes.reshape(-1, 1, 5), nearest.reshape(-1), distance[:, 0]
+    for last, following in pairwise(chosen):
+        last = last + firsts
+        np.matmul(probes.take(last, axis=0), points, out=distance)
+        np.minimum(nearest, squared, out=nearest)
+        flat[last] = -np.inf
+        nearest.argmax(1, out=following)
     return chosen.T

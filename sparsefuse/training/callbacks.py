@@ -1,11 +1,17 @@
-"""What a run writes while it trains."""
+"""What a run writes while it trains, and what stops it."""
 
+import signal
+import threading
+from io import BytesIO
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import Callback, Checkpoint, TQDMProgressBar
+from lightning.pytorch.plugins import TorchCheckpointIO
 
+from sparsefuse.io.files import atomic
 from sparsefuse.models.checkpoint import read_checkpoint
 from sparsefuse.training.module import Learner
 
@@ -20,7 +26,8 @@ class RunFiles(Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:
         """The config marks the folder as a run's, so it waits until a step has shown that the run can start."""
         if self.config_source and trainer.is_global_zero:
-            (self.folder / "config.py").write_text(self.config_source, encoding="utf-8")
+            with atomic(self.folder / "config.py") as partial:
+                partial.write_text(self.config_source, encoding="utf-8")
         self.config_source = ""
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -33,12 +40,32 @@ class RunFiles(Checkpoint):
             self._save(trainer, "best.ckpt", weights_only=True)
 
     def _save(self, trainer: Trainer, name: str, weights_only: bool) -> None:
-        if not self.checkpoints:
-            return
-        partial = self.folder / f".{name}.partial"  # renamed within its folder, so the last good file is never torn
-        trainer.save_checkpoint(partial, weights_only)
-        if trainer.is_global_zero:
-            partial.replace(self.folder / name)
+        if self.checkpoints:
+            trainer.save_checkpoint(self.folder / name, weights_only)
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own writer goes through the system's temporary folder, and does not wait for the disk."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        torch.save(checkpoint, data := BytesIO())  # writing to a file, it would hide a full disk in a RuntimeError
+        with atomic(Path(path)) as partial:
+            partial.write_bytes(data.getbuffer())
+
+
+class StopOnSigterm(Callback):
+    """Ends the epoch after the present step, which saves `last.ckpt`.
+
+    It replaces Lightning's handler, which saves nothing and starts a collective wherever the signal finds a rank.
+    """
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda *_: setattr(pl_module, "is_signalled", True))
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+        if (args[-1] + 1) % trainer.accumulate_grad_batches == 0 and cast(Learner, pl_module).must_stop():
+            trainer.should_stop, trainer.limit_val_batches = True, 0
 
 
 class ProgressBar(TQDMProgressBar):

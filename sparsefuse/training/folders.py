@@ -38,6 +38,8 @@ def claim(folder: Path, resume: bool) -> FileLock:
         raise InputError(f"'{folder}' is in use by another run: choose another --work-dir") from None
     if not resume:
         new_folder(folder, folder)  # a run may have come and gone since the folder was chosen
+    for partial in folder.glob(".*.ckpt.*.partial"):  # of a run that was killed while it saved
+        partial.unlink()
     return lock
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sparsefuse.data import IGNORE
 from sparsefuse.models import Prediction
+from sparsefuse.ops.ranks import sum_over_ranks
 from sparsefuse.registry import register
 
 
@@ -16,6 +17,7 @@ class CrossEntropy(nn.Module):
 
     `jaccard` weighs an added term, one minus the soft IoU of the classes in the batch, which favours rare classes.
     `weights` holds one for each class, and `smoothing` moves that share of each label to all classes.
+    In a distributed run it is the loss of all ranks' batches as one.
     """
 
     weights: Tensor | None
@@ -36,11 +38,13 @@ class CrossEntropy(nn.Module):
             reduction="sum",
             label_smoothing=self.smoothing,
         )
-        loss = loss / counted.sum().clamp(min=1)
+        loss, count = sum_over_ranks(torch.stack([loss, counted.sum().to(loss.dtype)]))
+        loss = loss / count.clamp(min=1)
         if not self.jaccard:
             return loss
         probability = prediction.logits.softmax(1) * counted[:, None]
         truth = label[:, None] == torch.arange(heads.shape[2], device=label.device)
-        overlap, present = (probability * truth).sum(0), truth.any(0)
-        iou = overlap / (probability.sum(0) + truth.sum(0) - overlap).clamp(min=1)
+        sums = (probability * truth).sum(0), probability.sum(0), truth.sum(0).to(probability.dtype)
+        overlap, guessed, true = sum_over_ranks(torch.stack(sums))
+        iou, present = overlap / (guessed + true - overlap).clamp(min=1), true > 0
         return loss + self.jaccard * ((1 - iou) * present).sum() / present.sum().clamp(min=1)

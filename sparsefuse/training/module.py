@@ -1,7 +1,7 @@
 """The Lightning module: random samples in training, and the task's held-out data in scoring."""
 
 from collections.abc import Iterator
-from math import ceil
+from math import ceil, isfinite
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,15 @@ from sparsefuse.registry import build, takes
 from sparsefuse.training.optimizers import run_length
 from sparsefuse.training.tasks import Task
 
+_ADVICE = "The checkpoints are from before it. Check that data, or lower optimizer.lr"
+_CHECK_EVERY = 10  # steps, on a GPU, where reading a loss waits for the device
+
 
 class Learner(LightningModule):
     loss: nn.Module  # set for training
     spacing: float | None = None
+    is_signalled = False  # this rank has had a SIGTERM
+    is_stopped = False  # and all ranks have agreed that one of them has
 
     def __init__(self, model: nn.Module, config: dict[str, Any], task: Task) -> None:
         super().__init__()
@@ -31,6 +36,7 @@ class Learner(LightningModule):
         self.blocks_seen = 0
         self.metrics: dict[str, Any] = {}  # of the present weights; empty until they are scored
         self._voter: Voter | None = None
+        self._unchecked: list[tuple[Tensor, int, int]] = []  # losses, with their steps and first samples
         if model.in_channels != task.preprocess.channels:
             raise InputError(
                 f"model.in_channels is {model.in_channels}, but preprocess.features="
@@ -58,7 +64,10 @@ class Learner(LightningModule):
         )
 
     def on_train_start(self) -> None:
-        """Engines lay weights out differently, and a fused optimizer trusts its resumed state to lie the same way."""
+        for module in self.model.modules():
+            if isinstance(module, nn.BatchNorm1d):
+                module.is_synchronized = True  # type: ignore[assignment]
+        # Engines lay weights out differently, and a fused optimizer trusts its resumed state to lie the same way.
         for parameter, state in self.trainer.optimizers[0].state.items():
             for key, value in state.items():
                 if isinstance(value, Tensor) and value.shape == parameter.shape and value.ndim > 1:
@@ -81,9 +90,28 @@ class Learner(LightningModule):
         torch.manual_seed(int(seed[0]))  # Lightning restores no random state, and dropout must resume too
         loss = self.loss(self.model(batch.points), batch.label)
         self.metrics = {}
+        self._unchecked.append((loss.detach(), self.global_step + 1, self.blocks_seen))
+        if loss.is_cpu or len(self._unchecked) == _CHECK_EVERY:
+            self._check_losses()
         self.blocks_seen += len(batch.points.offset) * self.trainer.world_size
         self.log("loss", loss, prog_bar=True, batch_size=len(batch.points.offset))
         return loss
+
+    def must_stop(self) -> bool:
+        """Every rank must ask together."""
+        self.is_stopped = self.trainer.strategy.reduce_boolean_decision(self.is_signalled, all=False)
+        return self.is_stopped
+
+    def _check_losses(self) -> None:
+        unchecked, self._unchecked = self._unchecked, []
+        values = torch.stack([loss for loss, _, _ in unchecked]).tolist() if unchecked else []
+        for value, (_, step, first) in zip(values, unchecked, strict=True):
+            if not isfinite(value):
+                samples = range(first, first + self.loader.batch_size * self.trainer.world_size)
+                raise InputError(
+                    f"the loss is {value} at step {step}, on training samples {first} to {samples[-1]} "
+                    f"({self.task.name_samples(self.config['seed'], samples)}). {_ADVICE}"
+                )
 
     def configure_optimizers(self) -> Any:
         length = run_length(self.loader.steps_per_epoch, self.config["trainer"])
@@ -103,18 +131,21 @@ class Learner(LightningModule):
         return DataLoader(numbers, batch_size=None)  # type: ignore[arg-type]
 
     def on_validation_epoch_start(self) -> None:
+        self._check_losses()
         task = self.task
         task.reset()
         self._voter = Voter(optimize(self.model), task.preprocess, task.evaluation, task.augment, self.device)
 
     def validation_step(self, number: int, index: int) -> None:
-        if number < self.task.steps:
+        if number < self.task.steps and not self.is_signalled:
             assert self._voter is not None
             self.task.score(self._voter, number)
 
     def on_validation_epoch_end(self) -> None:
         self._voter = None
-        if not self.trainer.sanity_checking:
+        if self.must_stop():  # some steps were skipped
+            self.trainer.should_stop = True
+        elif not self.trainer.sanity_checking:
             self.metrics = self.task.result()
             logged = {key: self.metrics[key] for key in (self.task.headline, "oa") if key in self.metrics}
             self.log_dict(logged, prog_bar=True, batch_size=1)
@@ -124,6 +155,9 @@ class Learner(LightningModule):
         return self.metrics.get(self.task.headline)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._check_losses()
+        if not all(value.isfinite().all() for value in checkpoint["state_dict"].values()):
+            raise InputError(f"the weights are not finite after step {self.global_step}. {_ADVICE}")
         data = self.task.data
         facts = {"miou": self.metrics.get("miou"), "score": self.score, "spacing": self.spacing}
         labels = {"label_values": list(data.label_values), "ignore_value": data.ignore_value}

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import signal
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -13,17 +15,18 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import Callback, LearningRateMonitor
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from omegaconf import DictConfig
 from rich.console import Console
 
-from sparsefuse.config import as_dict, as_source, load_config, make_config
+from sparsefuse.config import as_dict, as_literal, as_source, load_config, make_config
 from sparsefuse.data import LabelledData
 from sparsefuse.engines import engines_of
 from sparsefuse.errors import InputError
 from sparsefuse.io.files import atomic
 from sparsefuse.models.checkpoint import Checkpoint, read_checkpoint
 from sparsefuse.registry import build
-from sparsefuse.training.callbacks import ProgressBar, RunFiles
+from sparsefuse.training.callbacks import AtomicCheckpointIO, ProgressBar, RunFiles, StopOnSigterm
 from sparsefuse.training.folders import claim, folder_to_resume, new_folder
 from sparsefuse.training.metrics import report
 from sparsefuse.training.module import Learner
@@ -66,6 +69,9 @@ def train(
     files = RunFiles(folder, as_source(settings), values["trainer"].get("enable_checkpointing", True))
     with _session(settings, module, folder, files, resume) as trainer:
         trainer.fit(module, ckpt_path=folder / "last.ckpt" if last else None, weights_only=True)
+        if module.is_stopped:
+            _log.warning("Stopped by SIGTERM after step %d, which is saved: go on with --resume", trainer.global_step)
+            raise SystemExit(128 + signal.SIGTERM)
         steps = {"step": trainer.global_step, "resumed_from_step": last.step if last else 0}
         return _score(trainer, module, folder, steps)
 
@@ -75,7 +81,8 @@ def test(
 ) -> dict[str, Any]:
     """Scores a checkpoint on the held-out data, and returns what it writes to `metrics.json`."""
     stored = read_checkpoint(checkpoint)
-    settings = make_config({**stored.config, "trainer": {}}, overrides)  # the training machine's settings stay there
+    data = {key: value for key, value in stored.config["data"].items() if key != "cache"}  # another machine's
+    settings = make_config(as_literal({**stored.config, "data": data, "trainer": {}}), overrides)
     values = as_dict(settings)
     task = Task.of(values, build(values["data"]))
     _check_unchanged(stored, values, task.data, ("model", "preprocess"))
@@ -104,6 +111,18 @@ def _fit_to_data(module: Learner, last: Checkpoint | None) -> None:
         _log.warning("Not in the training data, so never learnt: %s", ", ".join(absent))
 
 
+def _launched() -> dict[str, Any]:
+    """The processes that torchrun or SLURM's srun has started, as the trainer's arguments."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        total, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    elif SLURMEnvironment.detect() and "SLURM_STEP_NUM_TASKS" in os.environ:
+        total = int(os.environ["SLURM_STEP_NUM_TASKS"])
+        local = total // int(os.environ["SLURM_STEP_NUM_NODES"])
+    else:
+        return {}
+    return {"devices": local, "num_nodes": total // local, "strategy": "ddp"} if total > 1 else {}
+
+
 def _mixed_precision() -> str:
     old_gpu = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
     return "16-mixed" if old_gpu else "bf16-mixed"
@@ -125,10 +144,10 @@ def _session(
     config: DictConfig, module: Learner, folder: Path, files: RunFiles | None = None, resume: bool = False
 ) -> Iterator[Trainer]:
     """A trainer, with the work folder locked. Only a run that has `files` logs to TensorBoard."""
-    options = {**_TRAINER_DEFAULTS, "logger": files is not None, **as_dict(config)["trainer"]}
-    if fixed := options.keys() & {"callbacks", "default_root_dir", "use_distributed_sampler"}:
+    options = {**_TRAINER_DEFAULTS, **_launched(), "logger": files is not None, **as_dict(config)["trainer"]}
+    if fixed := options.keys() & {"callbacks", "plugins", "default_root_dir", "use_distributed_sampler"}:
         raise InputError(f"trainer.{fixed.pop()} is set by sparsefuse, and cannot be configured")
-    callbacks: list[Callback] = [files] if files else []
+    callbacks: list[Callback] = [files, StopOnSigterm()] if files else []
     if options["logger"]:
         options["logger"] = TensorBoardLogger(folder, name="", version="tensorboard", default_hp_metric=False)
         callbacks.append(LearningRateMonitor())
@@ -138,7 +157,7 @@ def _session(
     try:
         if files:  # Lightning counts an epoch that was cut short as a whole one, so a run's length goes by steps
             options.update(max_epochs=-1, max_steps=run_length(module.loader.steps_per_epoch, options)[1])
-        trainer = Trainer(default_root_dir=folder, **options)
+        trainer = Trainer(default_root_dir=folder, plugins=AtomicCheckpointIO(), **options)
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"trainer: {' '.join(str(error).split())}") from None
 

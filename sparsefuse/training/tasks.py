@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 from torchmetrics import SumMetric
 from torchmetrics.classification import MulticlassConfusionMatrix
 
@@ -20,7 +19,6 @@ from sparsefuse.data import (
     Preprocessing,
     Room,
     RoomDataset,
-    Sample,
     ShapeDataset,
     Shapes,
     TrainingBlocks,
@@ -66,7 +64,7 @@ class Task(nn.Module, ABC):
         """Reads and checks the held-out data, and if asked the training data, which it then sums up."""
 
     @abstractmethod
-    def training_samples(self, seed: int) -> Dataset[Sample]: ...
+    def training_samples(self, seed: int) -> TrainingBlocks | TrainingShapes: ...
 
     @property
     @abstractmethod
@@ -74,6 +72,9 @@ class Task(nn.Module, ABC):
 
     @abstractmethod
     def score(self, voter: Voter, step: int) -> None: ...
+
+    def name_samples(self, seed: int, indices: range) -> str:
+        return ", ".join(dict.fromkeys(map(self.training_samples(seed).source, indices)))
 
     def reset(self) -> None:
         for metric in self.children():
@@ -107,7 +108,7 @@ class RoomTask(Task):
             self.preprocess.check_room(room, f"room {room.name}")
         return survey_rooms(self._train, self._val, self.classes, self.preprocess) if train else None
 
-    def training_samples(self, seed: int) -> Dataset[Sample]:
+    def training_samples(self, seed: int) -> TrainingBlocks | TrainingShapes:
         return TrainingBlocks(self._train, self.preprocess, self.augment, seed)
 
     @property
@@ -143,7 +144,7 @@ class ShapeTask(Task):
         labels = self._train.categories if self.per_cloud else self._train.points["label"]
         return Survey(np.bincount(labels, minlength=len(self.classes))) if train else None
 
-    def training_samples(self, seed: int) -> Dataset[Sample]:
+    def training_samples(self, seed: int) -> TrainingBlocks | TrainingShapes:
         return TrainingShapes(self._train, self.preprocess, self.augment, seed)
 
     @property

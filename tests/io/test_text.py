@@ -75,7 +75,7 @@ def test_unnamed_columns(tmp_path):
 
 
 def test_rows_without_coordinates_keep_their_place(tmp_path):
-    scan = read(tmp_path, "x,y,z,i\n1,2,3,4\n,,,5\n,,,\nnan,NaN,nan,6\n7,8,9,\n")
+    scan = read(tmp_path, "x,y,z,i\n1,2,3,4\n,,,5\n,,,\n#N/A,NaN,nan,6\n7,8,9,\n")
     assert np.isnan(scan.xyz[:, 0]).tolist() == [False, True, True, False]
     np.testing.assert_array_equal(scan.fields["i"], [4, 5, 6, np.nan])
 
@@ -86,7 +86,9 @@ def test_rows_without_coordinates_keep_their_place(tmp_path):
         ("5\n" + rows(XYZ), "states 5 points and holds 3"),
         (rows(XYZ, RGB)[:-9], "the row '289815.0 5400979.06 170.0 120' lacks its 6 columns"),
         (rows(XYZ) + "1 two 3\n", "column 2 holds 'two'"),
-        (rows(XYZ) + rows(XYZ, RGB) * 3, "line 1 does not have the 6 columns"),
+        (rows(XYZ) + rows(XYZ, RGB) * 3, "line 1 is not 6 columns of numbers"),
+        ("1.5x 2.5 3\n" + rows(XYZ), "line 1 is not 3 columns of numbers"),
+        (rows(XYZ) + "#DIV/0! 2 3\n", "column 1 holds '#DIV/0!'"),
         ("x y z x\n" + rows(XYZ, LABEL), "names a column twice"),
         ("lat lon alt\n" + rows(XYZ), "has no x, y and z"),
         (rows(XYZ[:, :2]), "at least x, y and z"),

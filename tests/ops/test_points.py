@@ -39,7 +39,8 @@ def test_repeated_points_are_sampled_once(path):
     counts=st.lists(st.integers(1, 40), min_size=2, max_size=3),
 )
 def test_a_sample_of_a_sample_is_sampled_farthest_too(sizes, counts):
-    sites = PointTensor.from_points(random_points(sizes)).sites
+    points = random_points(sizes)
+    sites = PointTensor.from_points(sf.Points(points.coord.double(), points.feat.double(), points.offset)).sites
     for count in counts:
         expected = [cloud[farthest(cloud.double(), count)] for cloud in sites.coord.split(sites.sizes)]
         sites = sites.sampled(count)

@@ -1,0 +1,152 @@
+"""Whole commands, as a user waits for them. Each is timed once, on files made from the workload's rooms."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from time import perf_counter, sleep
+from typing import Any
+
+import numpy as np
+import pyarrow
+import pyarrow.csv
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sparsefuse import io
+from sparsefuse.bench.machine import high_water_kib
+from sparsefuse.bench.timing import Case, Contender, Measured, Trial
+from sparsefuse.bench.workload import Workload
+from sparsefuse.data import S3DIS
+
+_CONFIGS = "sparsefuse_s3dis_small", "pvc_sparse_s3dis_small"
+_WARM_UP, _STEPS = 10, 40
+_FIRST_CALL = """
+import sys, torch, sparsefuse as sf
+model = sf.optimize(sf.build(sf.load_config(sys.argv[1]).model).to(sys.argv[2]))
+model(sf.Points(torch.rand(9000, 3), torch.rand(9000, model.model.in_channels)).to(sys.argv[2])).logits.cpu()
+"""
+
+
+def command_cases(work: Workload) -> Iterator[Case]:
+    rooms, device = cache(partial(_write_rooms, work)), work.device.type
+    python = partial(_python, work.scratch)
+
+    @cache
+    def trained(config: str) -> Path:
+        options = (
+            f"data.root={rooms()}",
+            f"trainer.max_steps={_STEPS}",
+            "freeze_norms=0",
+            f"trainer.accelerator={device}",
+        )
+        python(
+            "-m",
+            "sparsefuse",
+            "train",
+            config,
+            "--work-dir",
+            config,
+            "--cfg-options",
+            *options,
+            "trainer.limit_val_batches=0",
+        )
+        return work.scratch / config
+
+    def logged_step(config: str) -> Measured:
+        losses = EventAccumulator(str(trained(config) / "tensorboard")).Reload().Scalars("loss")
+        return Measured((losses[-1].wall_time - losses[0].wall_time) / (losses[-1].step - losses[0].step))
+
+    def bare_step(config: str) -> Measured:
+        python("-m", "sparsefuse.bench.bare", config, rooms(), device, _WARM_UP, _STEPS)
+        return Measured(float((work.scratch / "log").read_text().split()[-1]))
+
+    def predict(size: int) -> Measured:
+        xyz = work.floor_plan(size, 0)[:size]
+        io.write(work.scratch / "scan.laz", io.Scan(xyz.round(3), np.full(xyz.shape, 99, np.uint8), unit=(1, 1)))
+        words = trained(_CONFIGS[0]) / "last.ckpt", "scan.laz", "-o", "labelled.laz", "--overwrite", "--votes", 1
+        return python("-m", "sparsefuse", "predict", *words, "--unit", "m", "--device", device)
+
+    def first_call(config: str, kernels: str) -> Measured:
+        return python("-c", _FIRST_CALL, config, device, TRITON_CACHE_DIR=str(work.scratch / kernels))
+
+    yield _case("Command --help", {"sparsefuse": lambda: python("-m", "sparsefuse", "--help")})
+    count = sum(map(len, work.rooms))
+    yield _case(
+        f"Caching S3DIS text, {count:,} points",
+        {
+            "sparsefuse": lambda: _cache(rooms(), work.scratch),
+            "numpy.loadtxt, parsing alone": lambda: _loadtxt(rooms()),
+        },
+    )
+    for config in _CONFIGS:
+        yield _case(
+            f"Command train, a step of {config}",
+            {"with its loader": partial(logged_step, config), "bare": partial(bare_step, config)},
+        )
+    yield _case(
+        "Command test", {"sparsefuse": lambda: python("-m", "sparsefuse", "test", trained(_CONFIGS[0]) / "last.ckpt")}
+    )
+    for size in (50 * work.points, 500 * work.points):
+        yield _case(f"Command predict, {size:,} points of LAZ", {"sparsefuse": partial(predict, size)})
+    for config in ("pvc_sparse_s3dis", "sparsefuse_s3dis", "apcf_s3dis"):
+        calls = {name: partial(first_call, config, config) for name in ("cold kernel cache", "warm")}
+        yield _case(f"First call of {config} in a new process", calls, peers=False)
+
+
+def _case(name: str, calls: dict[str, Callable[[], Measured]], peers: bool = True) -> Case:
+    contenders = [
+        Contender(own, partial(Trial, lambda _, call=call: call()), peers and number > 0)  # type: ignore[misc]
+        for number, (own, call) in enumerate(calls.items())
+    ]
+    return Case(name, lambda number: None, contenders, repeats=1)
+
+
+def _python(folder: Path, *words: Any, **environment: str) -> Measured:
+    environment = {**os.environ, "SPARSEFUSE_CACHE": str(folder / "cache"), **environment}
+    with (folder / "log").open("w") as log:
+        start = perf_counter()
+        process = subprocess.Popen(
+            [sys.executable, *map(str, words)], cwd=folder, env=environment, stdout=log, stderr=log
+        )
+        peak = 0
+        while process.poll() is None:  # a child's own rusage would start from this process's peak
+            with suppress(OSError, IndexError):
+                peak = high_water_kib(process.pid)
+            sleep(0.01)
+    if process.returncode:
+        raise RuntimeError((folder / "log").read_text()[-2000:])
+    return Measured(perf_counter() - start, peak / 2**10 or None)
+
+
+def _write_rooms(work: Workload) -> Path:
+    """In the layout of the S3DIS download, with every fifth room held out and heights for labels."""
+    for number, room in enumerate(work.rooms):
+        folder = work.scratch / "rooms" / f"Area_{1 if number % 5 else 5}" / f"room_{number}" / "Annotations"
+        folder.mkdir(parents=True)
+        xyz = room.points["coord"].astype(np.float64).round(3)
+        for name, part in zip(S3DIS.classes, np.array_split(xyz[xyz[:, 2].argsort()], len(S3DIS.classes)), strict=True):
+            table = pyarrow.table(
+                [*part.T.copy(), *(part.T * 997 % 256).astype(np.uint8, order="C")], names=list("xyzrgb")
+            )
+            pyarrow.csv.write_csv(
+                table, folder / f"{name}_1.txt", pyarrow.csv.WriteOptions(include_header=False, delimiter=" ")
+            )
+    return work.scratch / "rooms"
+
+
+def _cache(root: Path, scratch: Path) -> Measured:
+    data, start = S3DIS(root, cache=tempfile.mkdtemp(dir=scratch)), perf_counter()
+    data.rooms("train")
+    data.rooms("val")
+    return Measured(perf_counter() - start)
+
+
+def _loadtxt(root: Path) -> Measured:
+    start = perf_counter()
+    for file in root.rglob("*.txt"):
+        np.loadtxt(file)
+    return Measured(perf_counter() - start)

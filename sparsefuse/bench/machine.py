@@ -1,0 +1,58 @@
+"""The device's own limits, its clock and its memory."""
+
+import ctypes
+import gc
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+
+import torch
+
+from sparsefuse import ops
+
+
+class Machine:
+    """`flops` and `bandwidth` are the best of a few large products and copies."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, side = device, 8192 if device.type == "cuda" else 1024
+        matrix = torch.randn(side, side, device=device).to(dtype)
+        source, target = (torch.ones(1 << 27, dtype=torch.uint8, device=device) for _ in range(2))
+        self.flops = 2 * side**3 / min(self.seconds(lambda: ops.linear(matrix, matrix)) for _ in range(5))
+        self.bandwidth = 2 * source.nbytes / min(self.seconds(lambda: target.copy_(source)) for _ in range(5))
+
+    def seconds(self, call: Callable[[], object]) -> float:
+        self._wait()
+        start = perf_counter()
+        call()
+        self._wait()
+        return perf_counter() - start
+
+    def peak_mib(self, call: Callable[[], object]) -> float | None:
+        """The most memory that `call` adds. On a CPU that is resident memory, which only Linux with glibc tells."""
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+            before = torch.cuda.memory_allocated(self.device)
+            call()
+            return (torch.cuda.max_memory_allocated(self.device) - before) / 2**20
+        try:
+            if platform.libc_ver()[0] == "glibc":
+                ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        except OSError:
+            call()
+            return None
+        before = high_water_kib()
+        call()
+        return (high_water_kib() - before) / 2**10
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+def high_water_kib(process: int | str = "self") -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])

@@ -1,0 +1,66 @@
+"""The benchmark's rows as a table, as JSON and as a plot."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from rich.table import Table
+from rich.text import Text
+
+from sparsefuse.io.files import atomic
+
+_COLUMNS = {
+    "ms": ("ms", ",.2f"),
+    "peak_mib": ("peak MiB", ",.0f"),
+    "speedup": ("× best peer", ".2f"),
+    "over_floor": ("× floor", ",.1f"),
+}
+
+
+def table(title: str, rows: list[dict[str, Any]]) -> Table:
+    result = Table("", title=Text(title), title_justify="left", min_width=79)
+    for heading, _ in _COLUMNS.values():
+        result.add_column(heading, justify="right")
+    for row in rows:
+        note = (
+            f" failed: {row['error']}"
+            if "error" in row
+            else f" ({row['wrong_rows']:.2%} wrong)"
+            if row["is_wrong"]
+            else ""
+        )
+        cells = ("" if row.get(key) is None else format(row[key], spec) for key, (_, spec) in _COLUMNS.items())
+        result.add_row(Text(row["name"] + note), *cells)
+    return result
+
+
+def save_json(path: Path, setting: str, rows: list[dict[str, Any]]) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps({"setting": setting, "rows": rows}, indent=2) + "\n", encoding="utf-8")
+
+
+def save_plot(path: Path, setting: str, rows: list[dict[str, Any]]) -> None:
+    """For each case that has a peer, the ratio of its first contender."""
+    ratios: dict[str, float] = {}
+    for row in rows:
+        if row.get("speedup") and not row["peer"]:
+            ratios.setdefault(row["case"], row["speedup"])
+    figure = Figure(figsize=(10, 1.3 + 0.27 * len(ratios)), layout="constrained")
+    axes, values = figure.subplots(), list(ratios.values())
+    colors = ["tab:blue" if value >= 1 else "tab:red" for value in values]
+    bars = axes.barh(range(len(values)), [value - 1 for value in values], left=1, color=colors)
+    axes.bar_label(bars, [f"{value:.2g}×" if value < 10 else f"{value:.0f}×" for value in values], padding=3)
+    axes.set_xscale("log", base=2)
+    axes.set_yticks(range(len(values)), list(ratios))
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set(
+        xlabel="Speed over the best peer's",
+        xlim=(min([1, *values]) / 1.6, max([2, *values]) * 1.6),
+        ylim=(len(values), -1),
+    )
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.axvline(2, color="grey", linewidth=0.8, linestyle=":")
+    figure.suptitle(setting, size=8, parse_math=False)
+    with atomic(path) as partial:
+        figure.savefig(partial, format="png", dpi=100)

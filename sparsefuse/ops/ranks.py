@@ -1,0 +1,27 @@
+"""A sum over the processes of a distributed run."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def sum_over_ranks(x: Tensor, group: Any = None) -> Tensor:
+    """Every rank must call it in the same order, and so run its backward pass, which sums the gradients likewise."""
+    return _Sum.apply(x, group) if is_distributed() else x
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        distributed.all_reduce(total := x.clone(memory_format=torch.contiguous_format), group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Sum.apply(grad, ctx.group), None

@@ -1,0 +1,16 @@
+"""Settings of the whole process, which only a command may change."""
+
+import ctypes
+import logging
+import platform
+
+
+def set_up_process() -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc hands large tensors back to the kernel, and every step then pays to fault them in again.
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)

@@ -1,0 +1,55 @@
+"""Two real processes on loopback, whose gradients and statistics must equal one process's on the joined batch."""
+
+import os
+import sys
+from copy import deepcopy
+
+import torch
+from torch import distributed, nn
+
+import sparsefuse as sf
+from sparsefuse.training.losses import CrossEntropy
+from tests.models.test_point_networks import SMALL
+from tests.oracles import close, random_points
+
+MODELS = {name: SMALL[name] for name in ("SparseFuseNet", "APCFSegmenter")} | {"PVCSegmenter": SMALL["PVCClassifier"]}
+
+
+def cases():
+    torch.manual_seed(0)
+    for name, options in MODELS.items():
+        for sizes in ([90, 40], [90, 0]):
+            options = {**options, **({"dropout": 0.0} if name == "APCFSegmenter" else {})}
+            model = sf.build({"type": name, "in_channels": 3, "num_classes": 5, **options}).double()
+            points = random_points(sizes)
+            yield (
+                model,
+                sf.Points(points.coord.double(), points.feat.double(), points.offset),
+                torch.randint(-1, 5, (len(points),)),
+            )
+
+
+def work(rank, meeting):
+    torch.set_num_threads(1)
+    loss, work = CrossEntropy(jaccard=1.0), list(cases())
+    alone = [deepcopy(model) for model, _, _ in work]
+    for model, (_, points, label) in zip(alone, work, strict=True):
+        loss(model(points), label).backward()
+    distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    for expected, (model, points, label) in zip(alone, work, strict=True):
+        for module in model.modules():
+            module.is_synchronized = True
+        own, shared = points.clouds.owner == rank, nn.parallel.DistributedDataParallel(model)
+        loss(shared(sf.Points(points.coord[own], points.feat[own])), label[own]).backward()
+        for (name, ours), theirs in zip(model.named_parameters(), expected.parameters(), strict=True):
+            close(ours.grad, theirs.grad, 1e-6, name)
+        for ours, theirs in zip(model.buffers(), expected.buffers(), strict=True):
+            close(ours.double(), theirs, 1e-6)
+    distributed.destroy_process_group()
+    print(f"rank {rank} agrees")
+
+
+if __name__ == "__main__":
+    if sys.platform == "linux":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.multiprocessing.spawn(work, (sys.argv[1],), 2)
