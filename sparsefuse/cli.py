@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -115,6 +116,7 @@ def _predict(args: argparse.Namespace) -> None:
     from sparsefuse.inference.files import predict_files
 
     set_up_process()
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that its files on disk are removed
     options = {key: getattr(args, key) for key in ("device", "votes", "overlap", "unit", "memory", "engine")}
     class_map = parse_options(args.class_map, "--class-map")
     predict_files(args.checkpoint, args.scans, args.out, args.format, class_map, args.overwrite, **options)

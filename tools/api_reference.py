@@ -17,7 +17,9 @@ _KINDS = ("feature", "augmentation", "loss", "optimizer", "schedule")
 def reference() -> str:
     parts, seen = ["# API reference\n\nMade from the docstrings by `tools/api_reference.py`."], set()
     groups = {f"`sf{name}`": _exported(import_module(f"sparsefuse{name}")) for name in _MODULES}
-    groups["Other parts that a config can name"] = [(n, registry.lookup(n, kind)) for kind in _KINDS for n in registry.names(kind)]
+    groups["Other parts that a config can name"] = [
+        (n, registry.lookup(n, kind)) for kind in _KINDS for n in registry.names(kind)
+    ]
     for title, members in groups.items():
         parts.append(f"## {title}")
         for name, member in members:
@@ -35,7 +37,11 @@ def _entry(name: str, member: Any) -> Iterator[str]:
     yield f"### {name}\n\n`{name}{_signature(member)}`"
     if (doc := _doc(member)) and not doc.startswith(f"{name}("):
         yield doc
-    methods = {key: getattr(member, key) for key in vars(member) if not key.startswith("_")} if inspect.isclass(member) else {}
+    methods = (
+        {key: getattr(member, key) for key in vars(member) if not key.startswith("_")}
+        if inspect.isclass(member)
+        else {}
+    )
     lines = [
         f"- `{key}{_signature(method)}`" + f": {' '.join(_doc(method).split())}" * bool(_doc(method))
         for key, method in methods.items()

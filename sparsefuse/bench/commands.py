@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -97,7 +97,7 @@ def command_cases(work: Workload) -> Iterator[Case]:
         yield _case(f"First call of {config} in a new process", calls, peers=False)
 
 
-def _case(name: str, calls: dict[str, Callable[[], Measured]], peers: bool = True) -> Case:
+def _case(name: str, calls: Mapping[str, Callable[[], Measured]], peers: bool = True) -> Case:
     contenders = [
         Contender(own, partial(Trial, lambda _, call=call: call()), peers and number > 0)  # type: ignore[misc]
         for number, (own, call) in enumerate(calls.items())

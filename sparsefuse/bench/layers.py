@@ -1,6 +1,6 @@
 """Sparse layers and reductions. Every timed convolution builds its own tables."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -54,21 +54,21 @@ def scatter_cases(work: Workload) -> Iterator[Case]:
         grid, rows, _ = cubes(points, 0.2)
         return work.features(len(points), 128), points.offset, rows, len(grid.coords)
 
-    reductions: dict[str, Callable[..., Tensor]] = {
-        "cloud mean": lambda backend, _, x, ends, *rest: ops.segment_mean(
-            x, ops.Segments.from_offset(ends, len(x)), None, backend
-        ),
-        "voxel mean": lambda backend, _, x, ends, rows, size: ops.scatter(x, rows, size, "mean", backend),
-        "voxel max": lambda backend, _, x, ends, rows, size: ops.scatter(x, rows, size, "max", backend),
-        "voxel softmax": lambda backend, _, x, ends, rows, size: ops.scatter_softmax(x, rows, size, backend),
-    }
     backends = ["torch", "torch_scatter"] if find_spec("torch_scatter") else ["torch"]
-    for name, reduce in reductions.items():
+    for name in ("cloud mean", "voxel mean", "voxel max", "voxel softmax"):
         contenders = [
-            Contender(own, partial(trial, work, "backward", nn.Identity, partial(reduce, own)), own != "torch")
+            Contender(own, partial(trial, work, "backward", nn.Identity, partial(_reduce, name, own)), own != "torch")
             for own in backends
         ]
         yield Case(f"Scatter {name}, {4 * work.points} × 128", batch, contenders, allowed=0.02 * work.on_gpu)  # ties
+
+
+def _reduce(name: str, backend: str, _: nn.Module, x: Tensor, ends: Tensor, rows: Tensor, size: int) -> Tensor:
+    if name == "cloud mean":
+        return ops.segment_mean(x, ops.Segments.from_offset(ends, len(x)), backend=backend)
+    if name == "voxel softmax":
+        return ops.scatter_softmax(x, rows, size, backend)
+    return ops.scatter(x, rows, size, name.removeprefix("voxel "), backend)
 
 
 def voxel_batch(work: Workload, rooms: int, channels: int, number: int) -> tuple:

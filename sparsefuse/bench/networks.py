@@ -20,7 +20,7 @@ from sparsefuse.structures import Points, SparseTensor
 
 _TITLES: dict[Mode, str] = {"forward": "inference", "step": "training step"}
 _TIES = 0.05  # float64 picks other cells and neighbours for a few points
-_SCALED = {
+_SCALED: dict[str, dict[str, Any]] = {
     "PVCSegmenter": {"width": 0.375}, "APCFSegmenter": {"width": 0.375}, "PointConvSegmenter": {"width": 0.1875},
     "SparseFuseNet": {}, "SparseUNet": {"encoder": [24, 40, 72], "decoder": [24, 40], "depths": [1, 1]},
     "PVCClassifier": {"width": 0.375}, "APCFClassifier": {"width": 0.375}, "PointConvClassifier": {"width": 0.375},

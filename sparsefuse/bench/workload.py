@@ -65,7 +65,7 @@ class Workload:
         rooms = rooms[: 1 + np.searchsorted(np.cumsum([len(room) for room in rooms]), least)]
         across, pitch = int(len(rooms) ** 0.5 + 0.99), self._pitch
         return np.concatenate(
-            [room.points["coord"] + np.float32([*divmod(n, across), 0]) * pitch for n, room in enumerate(rooms)]
+            [room.points["coord"] + np.array([*divmod(n, across), 0], "f4") * pitch for n, room in enumerate(rooms)]
         )
 
     def voxels(self, count: int, number: int, size: float = 0.05) -> Tensor:

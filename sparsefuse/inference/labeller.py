@@ -1,6 +1,5 @@
 """A checkpoint, ready to label scans."""
 
-import logging
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,22 +11,20 @@ import torch
 
 from sparsefuse.config import EvaluationSettings
 from sparsefuse.data import Blocks, Shape
-from sparsefuse.data.room import point_spacing
 from sparsefuse.data.scan_inputs import ScanInputs, scan_inputs
 from sparsefuse.errors import InputError, require_positive
 from sparsefuse.inference.optimize import optimize
 from sparsefuse.inference.rooms import room_probabilities
 from sparsefuse.inference.shapes import shape_probabilities
 from sparsefuse.inference.tiles import BudgetError, TiledScan
+from sparsefuse.inference.units import UnitCheck
 from sparsefuse.inference.voter import Voter
 from sparsefuse.io import Scan
 from sparsefuse.io.objects import as_scan
 from sparsefuse.models.checkpoint import read_checkpoint
 from sparsefuse.registry import build, lookup
 
-_SPARSEST = 8  # times the spacing in training: a 64th of the density, where feet for metres give an 11th
 _RESULT = np.dtype([("number", "<i2"), ("confidence", "<f4")])
-_log = logging.getLogger(__name__)
 
 
 class Labels(NamedTuple):
@@ -85,22 +82,24 @@ class Labeller:
         advance: Callable[[float], object] = lambda share: None,
     ) -> Iterator[Callable[[slice], np.ndarray]]:
         """Gives a function from a run of rows to their class `number`, -1 without coordinates, and `confidence`."""
-        rows, is_stated = 0, self.unit is not None
+        rows, trained, needs = 0, self.checkpoint.spacing, self.preprocess.needs
+        check: UnitCheck | None = None
 
         def inputs() -> Iterator[ScanInputs]:
-            nonlocal rows, is_stated
-            for scan in chunks:
-                if len(scan):
-                    own = scan_inputs(scan, source, self.preprocess.needs, self.preprocess.fields, self.unit)
-                    yield own._replace(rows=own.rows + rows)
-                rows, is_stated = rows + len(scan), is_stated or scan.unit is not None
+            nonlocal rows, check
+            for scan in filter(len, chunks):
+                own = scan_inputs(scan, source, needs, self.preprocess.fields, self.unit)
+                if trained and len(own.rows) and not (check or self.unit or scan.unit):
+                    check = UnitCheck(source, trained, own.coord)
+                yield own._replace(rows=own.rows + rows)
+                rows += len(scan)
 
         with tempfile.TemporaryDirectory(prefix=".sparsefuse-", dir=scratch) as folder:
             if isinstance(self.preprocess, Blocks):
                 tiled = TiledScan(source, inputs(), self.preprocess, Path(folder))
                 _require_points(tiled.size, rows, source)
-                if not is_stated:
-                    self._check_unit(tiled)
+                if check:
+                    check.finish(tiled.size, tiled.extent)
                 parts = self._tile_results(tiled, advance)
             else:
                 parts = iter([self._shape_result(list(inputs()), rows, source)])
@@ -144,16 +143,6 @@ class Labeller:
             best = max(parts.values(), key=lambda own: float(probabilities[:, own.start : own.stop].sum()))
             probabilities[:, : best.start] = probabilities[:, best.stop :] = 0
         return np.concatenate([chunk.rows for chunk in chunks]), probabilities
-
-    def _check_unit(self, tiled: TiledScan) -> None:
-        if (trained := self.checkpoint.spacing) is None:
-            return
-        spacing = point_spacing(tiled.densest(min(200_000, self.tile_points)))
-        finding = f"the points of {tiled.name} lie {spacing:.3g} apart, and the model trained on {trained:.3g} m"
-        if spacing > _SPARSEST * trained:
-            raise InputError(f"{finding}: give its unit with --unit mm, cm or ft, or insist with --unit m")
-        if spacing > 2.5 * trained:
-            _log.warning("Check the unit: %s. If it is in feet, pass --unit ft", finding)
 
 
 def predict(

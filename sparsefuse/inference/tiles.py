@@ -56,12 +56,6 @@ class TiledScan:
         keys, self._starts, self._counts = np.concatenate(runs).T
         self._cells = np.column_stack(np.divmod(keys, _SIDE))  # of each run
 
-    def densest(self, limit: int) -> np.ndarray:
-        """Coordinates of up to `limit` points that lie together, where most do: the whole scan if it is that small."""
-        middle = self._cells[self._counts.argmax()]
-        order = abs(self._cells - middle).max(1).argsort(kind="stable")
-        return self._load(order[: 1 + np.searchsorted(self._counts[order].cumsum(), limit)])["coord"]
-
     def tiles(self, limit: int) -> Iterator[Tile]:
         """Each point is some tile's own once. No tile holds more than `limit` points."""
         everything = np.arange(len(self._counts))

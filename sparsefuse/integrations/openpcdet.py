@@ -30,7 +30,7 @@ class APCFBackBone8x(nn.Module):
         self.blocks = nn.ModuleList(ResidualBlock(width, width, engine) for width in widths)
         self.down = nn.ModuleList(
             SparseConvBlock(SparseConv3d(fine, coarse, 3, 2, padding, engine=engine))
-            for fine, coarse, padding in zip(widths, widths[1:], (1, 1, (0, 1, 1)), strict=False)
+            for fine, coarse, padding in zip(widths, widths[1:], ((1, 1, 1), (1, 1, 1), (0, 1, 1)), strict=False)
         )
         self.apcf = APCF(widths, SparseLadder(engine=engine), **model_cfg.get("APCF", {}))
         window = (3, 1, 1), (2, 1, 1), model_cfg.get("last_pad", 0)

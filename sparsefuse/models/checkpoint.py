@@ -77,7 +77,7 @@ def _unpack(stored: dict[str, Any], own: dict[str, Any], path: str | Path) -> Ch
         raise InputError(f"'{path}' is damaged: its weights are larger than the file")
     classes = [str(name) for name in own["classes"]]
     optional = {"score": own["miou"], "label_values": [*range(len(classes))], "ignore_value": -1, "spacing": None}
-    facts = (own.get(key, default) for key, default in optional.items())
+    facts: list[Any] = [own.get(key, default) for key, default in optional.items()]
     return Checkpoint(own["config"] | config, classes, weights, int(stored["global_step"]), *facts)
 
 

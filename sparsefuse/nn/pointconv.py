@@ -42,7 +42,7 @@ class PointConv(nn.Module):
         widths = [3 + in_channels, *hidden]
         self.mlp = nn.ModuleList(LinearBlock(*io) for io in pairwise(widths))
         self.weight_net = LinearBlock(3, filters)
-        self.density_net = nn.Sequential(nn.Linear(1, 16), nn.ReLU(), nn.Linear(16, 1), nn.Sigmoid())
+        self.density_net = nn.Sequential(nn.Linear(1, 16), nn.ReLU(inplace=True), nn.Linear(16, 1), nn.Sigmoid())
         self.linear = LinearBlock(filters * widths[-1], out_channels)
 
     def forward(self, x: PointTensor | Points, target: Sites | None = None) -> PointTensor:
@@ -52,23 +52,16 @@ class PointConv(nn.Module):
             raise InputError(f"{type(self).__name__} takes Points or a PointTensor, not {type(x).__name__}")
         check_features(self, x.feat, self.in_channels)
         sites = x.sites if target is None else _sites(target)
-        rows, offsets = x.sites.around(sites, self.neighbors)
+        rows, offsets, sparsity, shares = x.sites.around(sites, self.neighbors, (self.radius, self.variance))
         offsets = offsets.to(x.feat.dtype)
         weights = self.weight_net(offsets.flatten(0, 1)).unflatten(0, rows.shape)
-        weights = weights * self._share(x.sites, rows).to(weights.dtype)
+        scale = self.density_net(sparsity.to(self.linear.op.weight.dtype)[..., None]) * shares[..., None]
+        weights = weights * scale.to(weights.dtype)
         if self.mlp:
             summed = [weights.mT @ self._neighbor_features(x.feat, rows, offsets)]
         else:
             summed = [weights.mT @ offsets, ops.weighted_aggregate(x.feat, rows, weights)]
         return PointTensor(self.linear([part.flatten(1) for part in summed]), sites)
-
-    def _share(self, source: PointSet, rows: Tensor) -> Tensor:
-        """What each neighbour counts for, [M, K, 1]: its density scale over the number of neighbours."""
-        present = rows >= 0
-        sparsity = present / source.density(self.radius, self.variance)[rows.clamp(min=0)]
-        relative = sparsity / sparsity.amax(1, keepdim=True)
-        scale = self.density_net(relative.to(self.linear.op.weight.dtype)[..., None])
-        return scale * (present / present.sum(1, keepdim=True))[..., None]
 
     def _neighbor_features(self, feat: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:  # -> [M, K, hidden[-1]]
         """The first layer is linear before its norm, so its feature half runs once a point."""

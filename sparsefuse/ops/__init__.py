@@ -4,8 +4,9 @@ from sparsefuse.ops.aggregate import attentive_aggregate
 from sparsefuse.ops.conv import Epilogue, gather_conv
 from sparsefuse.ops.dense import linear
 from sparsefuse.ops.gram import segment_gram, segment_linear
-from sparsefuse.ops.interpolate import interpolate, inverse_distance_weights, neighbor_offsets
+from sparsefuse.ops.interpolate import interpolate
 from sparsefuse.ops.knn import NeighborSearch
+from sparsefuse.ops.neighborhood import Neighborhood, neighborhood
 from sparsefuse.ops.norm import batch_norm
 from sparsefuse.ops.pool import gather_pool
 from sparsefuse.ops.reduce import gather, scatter, scatter_backend, scatter_softmax
@@ -18,9 +19,8 @@ from sparsefuse.ops.weighted import weighted_aggregate
 from sparsefuse.ops.window import Window
 
 __all__ = [
-    "Epilogue", "NeighborSearch", "NeighborTable", "Segments", "Sites", "Window", "attentive_aggregate", "batch_norm",
-    "cloud_corners", "farthest_points", "gather", "gather_conv", "gather_pool", "interpolate",
-    "inverse_distance_weights", "linear", "neighbor_offsets", "normalize", "scatter", "scatter_backend",
-    "scatter_softmax", "segment_gate", "segment_gram", "segment_linear", "segment_max", "segment_mean", "segment_mix",
-    "voxelize", "weighted_aggregate",
+    "Epilogue", "NeighborSearch", "NeighborTable", "Neighborhood", "Segments", "Sites", "Window", "attentive_aggregate",
+    "batch_norm", "cloud_corners", "farthest_points", "gather", "gather_conv", "gather_pool", "interpolate", "linear",
+    "neighborhood", "normalize", "scatter", "scatter_backend", "scatter_softmax", "segment_gate", "segment_gram",
+    "segment_linear", "segment_max", "segment_mean", "segment_mix", "voxelize", "weighted_aggregate",
 ]  # fmt: skip

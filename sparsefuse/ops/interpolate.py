@@ -8,18 +8,6 @@ from torch import Tensor
 from sparsefuse.ops.dispatch import operator, wide
 
 
-def neighbor_offsets(coord: Tensor, centres: Tensor, rows: Tensor) -> Tensor:
-    """From each centre to its neighbours, [N, 3], [M, 3], int32 [M, K] -> [M, K, 3]. A row of -1 gives zeros."""
-    offsets = coord.index_select(0, rows.flatten().clamp(min=0)).view(*rows.shape, 3) - centres[:, None]
-    return offsets.mul_((rows >= 0)[..., None])
-
-
-def inverse_distance_weights(coord: Tensor, centres: Tensor, rows: Tensor) -> Tensor:
-    """Weights [M, K] that add up to one and fall with the squared distance, as in PointNet++."""
-    closeness = (rows >= 0) / neighbor_offsets(coord, centres, rows).square_().sum(2).clamp_(min=1e-10)
-    return closeness / closeness.sum(1, keepdim=True).clamp_(min=1e-30)
-
-
 def interpolate(feat: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """`Σ_k weights[:, k]·feat[rows[:, k]]`: [V, C], int32 [N, K], [N, K] -> [N, C]. A row of -1 must weigh zero.
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,11 +14,6 @@ from sparsefuse.errors import InputError
 from sparsefuse.ops.dispatch import wide
 from sparsefuse.ops.keys import constant
 from sparsefuse.structures.points import Points
-
-
-class Neighborhood(NamedTuple):
-    rows: Tensor  # int32 [M, K], nearest first; -1 where the cloud has fewer points
-    offsets: Tensor  # [M, K, 3], from the centre to each neighbour
 
 
 class PointSet:
@@ -46,36 +41,21 @@ class PointSet:
 
         return self._cached(None, "centroids", build)
 
-    def density(self, radius: float, variance: float) -> Tensor:
-        """Each point's Gaussian density within `radius`, [N]. It is at least 1, the point's own share."""
-        return self._cached(None, ("density", radius, variance), lambda: self._search.density(radius, variance))
+    def around(self, centres: "PointSet", k: int, density: tuple[float, float] | None = None) -> ops.Neighborhood:
+        """The `k` points of this set nearest to each of `centres`, weighed by a density of that radius and variance."""
 
-    def around(self, centres: "PointSet", k: int) -> Neighborhood:
-        """The `k` points of this set that are nearest to each of `centres`."""
+        def build() -> ops.Neighborhood:
+            if [size > 0 for size in centres.sizes] != [size > 0 for size in self.sizes]:
+                raise InputError(f"both levels must hold the same clouds, not sizes {self.sizes} and {centres.sizes}")
+            rows = self._search.query(centres.coord, centres.clouds.owner, k)
+            own = None if density is None else self._cached(None, density, lambda: self._search.density(*density))
+            return ops.neighborhood(self.coord, centres.coord, rows, own)
 
-        def build() -> Neighborhood:
-            rows = self._nearest(centres, k)
-            return Neighborhood(rows, ops.neighbor_offsets(self.coord, centres.coord, rows))
-
-        return self._cached(centres, ("around", k), build)
-
-    def interpolation(self, target: "PointSet") -> tuple[Tensor, Tensor]:
-        """The three rows that each point of `target` is interpolated from, and their weights, each [N, 3]."""
-
-        def build() -> tuple[Tensor, Tensor]:
-            rows = self._nearest(target, 3)
-            return rows, ops.inverse_distance_weights(self.coord, target.coord, rows)
-
-        return self._cached(target, "interpolation", build)
+        return self._cached(centres, (k, density), build)
 
     @cached_property
     def _search(self) -> ops.NeighborSearch:
         return ops.NeighborSearch(self.coord, self.clouds)
-
-    def _nearest(self, centres: "PointSet", k: int) -> Tensor:
-        if [size > 0 for size in centres.sizes] != [size > 0 for size in self.sizes]:
-            raise InputError(f"both levels must hold the same clouds, not sizes {self.sizes} and {centres.sizes}")
-        return self._search.query(centres.coord, centres.clouds.owner, k)
 
     def _sample(self, count: int) -> "PointSet":
         sizes = [min(count, size) for size in self.sizes]
@@ -122,7 +102,8 @@ class PointTensor:
 
     def interpolated(self, target: PointSet) -> "PointTensor":
         """These features on other points of the same clouds, each from its three nearest."""
-        return PointTensor(ops.interpolate(self.feat, *self.sites.interpolation(target)), target)
+        near = self.sites.around(target, 3)
+        return PointTensor(ops.interpolate(self.feat, near.rows, near.weights), target)
 
     def __repr__(self) -> str:
         return f"PointTensor({len(self.feat)} points, {self.feat.shape[1]} channels)"

@@ -31,7 +31,8 @@ class Muon(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            narrow, alike = [], defaultdict(list)
+            narrow: list[Tensor] = []
+            alike: dict[torch.Size, list[Tensor]] = defaultdict(list)
             for weight in (weight for weight in group["params"] if weight.grad is not None):
                 is_wide = weight.ndim > 1 and min(weight.shape[:2]) >= _NARROW
                 (alike[weight.shape] if is_wide else narrow).append(weight)

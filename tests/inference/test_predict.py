@@ -137,8 +137,9 @@ def test_rows_without_coordinates_keep_their_place_and_get_the_ignore_label(labe
 def test_units(checkpoint, labeller, tmp_path):
     tile = downloads.terrain()
     expected, fields = labeller(tile.xyz, intensity=tile.intensity).prediction, {"intensity": tile.intensity}
-    with pytest.raises(sf.InputError, match="give its unit with --unit"):
-        labeller(tile.xyz * 1000, **fields)
+    for factor in (1000, 100, 0.001):
+        with pytest.raises(sf.InputError, match="give its unit with --unit"):
+            labeller(tile.xyz * factor, **fields)
     assert np.array_equal(
         sf.predict(checkpoint, tile.xyz * 1000, fields=fields, unit="mm", device="cpu").prediction, expected
     )

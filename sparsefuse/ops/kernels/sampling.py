@@ -12,7 +12,7 @@ _STREAMED = 1024
 
 def farthest(out: Tensor, coord: Tensor, bounds: Tensor, count: int) -> None:
     spilled = coord.new_full((len(coord),), float("inf"))
-    _farthest_kernel[(len(out),)](out.fill_(-1), coord, spilled, bounds, count, HELD, _STREAMED, num_warps=8)
+    _farthest_kernel[(len(out),)](out, coord, spilled, bounds, count, HELD, _STREAMED, num_warps=8)
 
 
 @triton.jit
@@ -52,3 +52,6 @@ def _farthest_kernel(out, coord, spilled, bounds, count, HELD: tl.constexpr, STR
             best = tl.maximum(rival, best)
         tl.debug_barrier()
         last = winner
+    for first in range(end - start, count, STREAMED):
+        spare = first + tl.arange(0, STREAMED)
+        tl.store(out + cloud.to(tl.int64) * count + spare, -1, spare < count)
