@@ -1,4 +1,7 @@
-"""SparseFuseNet on airborne LAS tiles, sized for two CPU cores. Start here for a data set of your own."""
+"""SparseFuseNet on airborne LAS tiles, sized for two CPU cores. Start here for a data set of your own.
+
+It reads coordinates alone, so it labels a scan in any format.
+"""
 
 model = dict(
     type="SparseFuseNet",
@@ -16,14 +19,7 @@ data = dict(
     classes=dict(ground=2, low_vegetation=3, medium_vegetation=4, high_vegetation=5, building=6),
     ignore=[0, 1],
 )
-preprocess = dict(
-    type="Blocks",
-    size=25.0,
-    padding=0.0,
-    points=12_000,
-    features=["height", "local_shape"],
-    fields=["intensity", "return_number", "number_of_returns"],
-)
+preprocess = dict(type="Blocks", size=25.0, padding=0.0, points=12_000, features=["height"], fields=[])
 augment = [dict(type="RandomTurnAndFlip"), dict(type="RandomRotate"), dict(type="RandomScale")]
 loader = dict(batch_size=3, steps_per_epoch=100)
 loss = dict(type="CrossEntropy", jaccard=2.0)
@@ -31,4 +27,4 @@ optimizer = dict(type="Muon", lr=1e-2, weight_decay=0.1)
 schedule = dict(type="WarmupCosine")
 freeze_norms = 0.3
 evaluation = dict(batch_size=4, overlap=0.2)
-trainer = dict(max_epochs=4, check_val_every_n_epoch=4)
+trainer = dict(max_epochs=10, check_val_every_n_epoch=5)

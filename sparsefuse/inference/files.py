@@ -157,7 +157,7 @@ class _Preview:
         self.count, self.step, self._points = 0, 1, np.empty((0, 6))
 
     def add(self, scan: io.Scan) -> io.Scan:
-        while (self.count + len(scan)) // self.step > 2 * MAX_POINTS:
+        while (self.count + len(scan)) // self.step > MAX_POINTS:
             self._points, self.step = self._points[::2], 2 * self.step
         rows = slice(-self.count % self.step, None, self.step)
         color = np.full_like(scan.xyz[rows], np.nan) if scan.rgb is None else scan.rgb[rows]

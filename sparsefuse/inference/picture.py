@@ -1,6 +1,7 @@
 """Pictures of labelled points and of a confusion matrix, drawn without a display."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ from matplotlib.patches import Patch
 
 from sparsefuse.io.files import atomic
 
-MAX_POINTS = 200_000
+MAX_POINTS = 400_000
+_PANEL = np.array([500, 680])  # pixels
 _RIGHT, _WRONG, _UNLABELLED = (0.82, 0.82, 0.82), (0.85, 0.1, 0.1), (0.0, 0.0, 0.0)
 
 
@@ -32,7 +34,7 @@ def save_picture(
     """The input and the prediction from above one corner; with a `truth`, also that and a map of the errors."""
     rows = np.random.default_rng(0).choice(len(coord), min(len(coord), MAX_POINTS), replace=False)
     shown, across, up = _view(coord[rows] - coord[rows].min(0))
-    rows, colors = rows[shown], palette(len(classes))
+    rows, colors, pixels = rows[shown], palette(len(classes)), _rasterize(across, up)
     if color is None:
         low, high = np.percentile(coord[rows, 2], [1, 99])
         panels = {"Input, by height": colormaps["viridis"]((coord[rows, 2] - low) / max(high - low, 1e-9))}
@@ -48,8 +50,8 @@ def save_picture(
 
     figure = Figure(figsize=(14, 5.2 * len(panels) / 2 + 1), layout="constrained")
     for axes, (name, shades) in zip(figure.subplots(len(panels) // 2, 2).flat, panels.items(), strict=True):
-        axes.scatter(across, up, c=shades, s=np.clip(2.5e5 / len(rows), 1, 30), linewidths=0)
-        axes.set(title=name, aspect="equal")
+        axes.imshow(np.r_[shades[:, :3], [[1, 1, 1]]][pixels], interpolation="nearest")
+        axes.set_title(name)
         axes.set_axis_off()
     figure.suptitle(title, parse_math=False)
     names, shades = zip(*(legend[number] for number in sorted(legend)[:60]), strict=True)
@@ -90,6 +92,18 @@ def _view(coord: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     across, away = 0.82 * x - 0.57 * y, 0.57 * x + 0.82 * y
     order = np.argsort(0.57 * z - 0.82 * away)
     return rows[order], across[order], (0.57 * away + 0.82 * z)[order]
+
+
+def _rasterize(across: np.ndarray, up: np.ndarray) -> np.ndarray:
+    """The last point that covers each pixel, or -1. Matplotlib's own scatter takes seconds for this many."""
+    place, radius = np.c_[up.max() - up, across - across.min()], int(np.clip(330 / len(up) ** 0.5, 0, 4) + 0.5)
+    scale = ((_PANEL - 1 - 2 * radius) / np.maximum(place.max(0), 1e-9)).min()
+    y, x = ((place - place.max(0) / 2) * scale + (_PANEL - 1) / 2).round().astype(int).T
+    pixels, numbers = np.full(_PANEL, -1), np.arange(len(up))
+    for dy, dx in product(range(-radius, radius + 1), repeat=2):
+        if dy * dy + dx * dx <= radius * radius + 1:
+            np.maximum.at(pixels, (y + dy, x + dx), numbers)
+    return pixels
 
 
 def _save(figure: Figure, path: Path) -> None:

@@ -124,6 +124,8 @@ def _blamed(subject: str, guess: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{subject}: {error}") from None
+    except MemoryError:
+        raise InputError(f"{subject}: it states or holds more than fits in memory") from None
     except Exception as error:
         plain = (ValueError, TypeError, LookupError, EOFError, OverflowError, RuntimeError, struct.error, BadZipFile)
         if not (isinstance(error, plain) or type(error).__module__.startswith(("laspy", "lazrs", "_csv", "zlib"))):

@@ -12,7 +12,8 @@ import numpy as np
 import pyproj
 
 from sparsefuse.errors import InputError
-from sparsefuse.io.scan import MAX_POINTS, UNITS, Scan, check_count, match, numeric, to_rgb
+from sparsefuse.io.las_limits import check_points, check_records
+from sparsefuse.io.scan import UNITS, Scan, check_count, match, numeric, to_rgb
 
 _COLOR = ("red", "green", "blue")
 _UNIT_CODES = {9001: UNITS["m"], 9002: UNITS["ft"], 9003: UNITS["us-ft"]}
@@ -105,13 +106,9 @@ def write(path: Path, scan: Scan, suffix: str) -> None:
 
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
+    check_records(path)
     with laspy.open(path) as reader:
-        header = reader.header
-        if header.point_count > MAX_POINTS:
-            raise InputError(f"it states {header.point_count:,} points, past the limit of {MAX_POINTS:,}")
-        if not header.are_points_compressed:
-            room = max(0, path.stat().st_size - header.offset_to_point_data) // header.point_format.size
-            check_count(min(room, header.point_count), header.point_count)
+        check_points(path, reader.header)
         yield reader
 
 

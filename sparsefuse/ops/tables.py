@@ -44,12 +44,12 @@ def _allocate_pairs(table: Tensor) -> tuple[Tensor, Tensor]:
 @operator(_allocate_pairs)
 def _list_pairs(table: Tensor) -> tuple[Tensor, Tensor]:
     pairs, starts = _allocate_pairs(table)
-    end = 0
-    for k, column in enumerate(table.T.cpu().numpy()):  # NumPy finds the entries of a mask far faster
+    host, ends = pairs.cpu().numpy(), [0]  # NumPy finds the entries of a mask far faster
+    for column in table.T.cpu().numpy():
         targets = np.flatnonzero(column >= 0)
-        starts[k], end = end, end + len(targets)
-        pairs[:, end - len(targets) : end] = torch.from_numpy(np.stack([column[targets], targets]))
-    starts[-1] = end
+        ends.append(ends[-1] + len(targets))
+        host[0, ends[-2] : ends[-1]], host[1, ends[-2] : ends[-1]] = column.take(targets), targets
+    pairs, starts = torch.from_numpy(host).to(table.device), starts.new_tensor(ends)
     return pairs, starts
 
 

@@ -1,4 +1,7 @@
 import os
+import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import laspy
@@ -175,6 +178,24 @@ def test_a_header_that_lies_is_refused_without_allocating(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(sf.InputError, match="states 99,999,999,999"):
         sf.io.read(tmp_path / name)
+
+
+@pytest.mark.parametrize("place", ["records", "extended records", "offset", "points", "chunk size", "chunks"])
+def test_a_laz_header_that_lies_is_refused_under_a_memory_cap(tmp_path, place):
+    """In a process of its own, since lazrs aborts where it cannot allocate."""
+    downloads.terrain(point_format=6, version="1.4").write(tmp_path / "a.laz")
+    data = bytearray((tmp_path / "a.laz").read_bytes())
+    (table,) = struct.unpack_from("<q", data, struct.unpack_from("<I", data, 96)[0])
+    places = {"records": 100, "extended records": 243, "offset": 96, "points": 247, "chunks": table + 4}
+    struct.pack_into("<I", data, places.get(place, data.index(b"laszip encoded") + 64), 2 * 10**9)
+    (tmp_path / "a.laz").write_bytes(data)
+    script = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (1 << 31,) * 2)"
+    script += "; from sparsefuse.cli import main; main()"
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"}
+    result = subprocess.run(
+        [sys.executable, "-c", script, "info", tmp_path / "a.laz"], capture_output=True, timeout=60, env=environment
+    )
+    assert result.returncode == 1 and result.stderr.startswith(b"error: cannot read")
 
 
 def test_info(tmp_path, capsys):

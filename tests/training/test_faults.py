@@ -1,4 +1,5 @@
 import errno
+import gc
 import os
 import signal
 import subprocess
@@ -16,6 +17,8 @@ from sparsefuse.cli import main
 from sparsefuse.training import run
 from sparsefuse.training.losses import CrossEntropy
 from tests import downloads
+from tests.models.test_point_networks import small
+from tests.oracles import random_points
 from tests.training.test_runs import TINY, train, weights, words
 
 LONG = {"trainer.max_epochs": 12, "trainer.check_val_every_n_epoch": 4, "data.val_rooms": 1}
@@ -134,3 +137,22 @@ def test_two_ranks_and_an_empty_batch(tmp_path):
 def test_the_launcher_sets_the_devices_and_nodes(monkeypatch, environment, expected):
     monkeypatch.setattr(os, "environ", {"SLURM_NTASKS_PER_NODE": "4", **environment})
     assert (run._launched().get("devices"), run._launched().get("num_nodes")) == expected
+
+
+@pytest.mark.parametrize("name", ["SparseFuseNet", "APCFSegmenter", "PVCClassifier"])
+def test_a_step_frees_its_batch_without_the_garbage_collector(name):
+    """A table that outlived its batch, or sat in a cycle, would grow a long run's memory."""
+
+    def live():
+        return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+    model, counts = small(name).train(), []
+    gc.collect()
+    gc.disable()
+    try:
+        for step in range(12):
+            model(random_points([40 + 7 * step, 90])).logits.sum().backward()
+            counts += [live()] if step in (1, 11) else []
+    finally:
+        gc.enable()
+    assert counts[0] == counts[1]
