@@ -21,6 +21,7 @@ if not HAS_GPU:
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile(
     "quick", max_examples=20, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

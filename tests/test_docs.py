@@ -71,7 +71,7 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     names = {}
     for kind, text in blocks(page):
         if kind == "sh":
-            for line in text.replace("\\\n", "").splitlines():
+            for line in filter(None, text.replace("\\\n", "").splitlines()):
                 run(shlex.split(line, comments=True))
         elif saved := re.match(r"# (\w+\.py)\n", text):
             Path(saved[1]).write_text(text)

@@ -63,7 +63,7 @@ def _signature(member: Any) -> str:
     except ValueError:
         return ""
     plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"]
-    return re.sub(r"=Plan\(.*\)(?=, width)|=<.*?>+", "=...", str(inspect.Signature(plain)))
+    return re.sub(r"=Plan\(.*\)(?=, width)|=<function .*? at 0x\w+>|=<factory>", "=...", str(inspect.Signature(plain)))
 
 
 if __name__ == "__main__":

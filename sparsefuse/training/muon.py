@@ -12,6 +12,7 @@ from sparsefuse.ops.dispatch import wide
 
 _NARROW = 16  # a weight with fewer inputs or outputs is left to AdamW
 _QUINTIC = (3.4445, -4.775, 2.0315)  # five rounds of it bring singular values near one
+_FLOOR = 1e-7  # a dead layer's momentum fades for ever, and its squares would underflow to a norm of zero
 _ADAM_SIZE = 0.2  # the usual root mean square of AdamW's step
 
 
@@ -73,7 +74,7 @@ def orthogonalized(x: Tensor) -> Tensor:
     if x.shape[1] > x.shape[2]:
         return orthogonalized(x.mT).mT
     exact = x.double() if x.is_cuda else x.to(wide(x))
-    exact = exact / (torch.linalg.matrix_norm(exact, keepdim=True) + 1e-30)
+    exact = exact / (torch.linalg.matrix_norm(exact, keepdim=True) + _FLOOR)
     gram = exact @ exact.mT
     total = unit = torch.eye(x.shape[1], dtype=gram.dtype, device=x.device).expand_as(gram)
     a, b, c = _QUINTIC

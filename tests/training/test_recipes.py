@@ -27,6 +27,11 @@ def test_a_gradient_of_low_rank_stays_bounded(device):
     assert torch.linalg.matrix_norm(orthogonalized(x), 2).tolist() == pytest.approx([0.9, 0], abs=0.3)
 
 
+@pytest.mark.parametrize("size", [1e-12, 1e-24, 1e-40])
+def test_a_momentum_that_has_faded_away_takes_no_step(size, device):
+    assert orthogonalized(torch.randn(1, 16, 256, device=device) * size).abs().max() < 0.01
+
+
 def test_muon_is_adamw_on_narrow_weights_and_ignores_the_layout_of_wide_ones():
     conv = sf.nn.SubmanifoldConv3d(16, 24).weight
     ours = [torch.randn(5, 40, requires_grad=True), conv, conv.detach().contiguous().requires_grad_()]
