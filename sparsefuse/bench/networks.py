@@ -67,9 +67,7 @@ def _unet(work: Workload) -> Iterator[Case]:
 def _apcf(work: Workload) -> Iterator[Case]:
     ours = partial(APCFSegmenter, CHANNELS, CLASSES)
     for mode, title in _TITLES.items():
-        plain = partial(
-            trial, work, mode, lambda: PlainAPCF(ours()), _on_blocks, lambda m, *batch: _on_points(m.weights, *batch)
-        )
+        plain = partial(trial, work, mode, lambda: PlainAPCF(ours()), _on_blocks)
         contenders = [*_ours(work, mode, ours, _on_points), Contender("plain torch", plain, peer=True)]
         yield Case(f"APCF-Net {title}, 8 × {work.points}", _unpacked(work.blocks, 8), contenders, _TIES)
 

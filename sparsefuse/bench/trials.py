@@ -1,4 +1,4 @@
-"""The three ways that a module is run, each checked against float64 on the CPU."""
+"""The three ways that a module is run, each checked against float64."""
 
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +28,7 @@ def trial(
 ) -> Trial:
     """A batch is a tuple that starts with the features. `backward` gives their gradient, and `step` trains the module.
 
-    The oracle is `plain` on a float64 copy of the module. Without one, it is `forward` on the native engine's portable
+    The oracle is `plain` on a float64 copy on the CPU. Without one, it is `forward` on the native engine's portable
     path, which the tests hold to dense convolutions and to the papers' equations.
     """
     dtype = work.dtype if halves and mode != "step" else torch.float32
@@ -44,9 +44,11 @@ def trial(
         return out
 
     def oracle(batch: tuple) -> Verdict:
-        exact, rest = _exact(build(), module), [part.cpu() if isinstance(part, Tensor) else part for part in batch[1:]]
+        device = torch.device("cpu") if plain else work.device
+        exact = _exact(build(), module).to(device)
+        rest = [part.to(device) if isinstance(part, Tensor) else part for part in batch[1:]]
         with FlopCounterMode(display=False) as counter:
-            expected = _passes(mode, plain or forward, exact, batch[0].to(dtype).cpu().double(), *rest)
+            expected = _passes(mode, plain or forward, exact, batch[0].to(dtype).to(device, torch.float64), *rest)
         values = batch[0].numel() + expected.numel() + sum(weight.numel() for weight in module.parameters())
         passes = 2 if module.training else 1
         return Verdict(partial(differing, expected), counter.get_total_flops(), passes * values * work.dtype.itemsize)

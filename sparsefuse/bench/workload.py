@@ -93,7 +93,9 @@ class Workload:
         return [self.rooms[(first + n) % len(self.rooms)] for n in range(count)]
 
     def _batch(self, clouds: list[np.ndarray]) -> Points:
+        """Scans are rounded to millimetres. A tenth of one breaks the ties that an oracle would settle otherwise."""
         coord = np.concatenate(clouds)
+        coord += np.random.default_rng(0).uniform(-1e-4, 1e-4, coord.shape)
         return Points(coord, torch.randn(len(coord), CHANNELS), np.cumsum([len(c) for c in clouds])).to(self.device)
 
 

@@ -13,7 +13,8 @@ from sparsefuse.nn import Block
 from sparsefuse.ops.dispatch import uses_kernels
 from sparsefuse.structures import Points
 
-_CPU_GROUP = 8192  # points in a pass on a CPU: more, and each activation outgrows the cache and the allocator's pool
+_CPU_GROUP = 8192  # points in a pass on a CPU: more, and each activation outgrows the cache and the allocator's pool.
+# A model that does little on each input point sets a larger `cpu_group`.
 
 
 def optimize(model: nn.Module, dtype: torch.dtype | None = None) -> "Optimized":
@@ -48,16 +49,18 @@ class Optimized(nn.Module):
                 return self._graphs(points)
             if not points.feat.is_cpu:
                 return self.model(points)
-            logits, heads = zip(*map(self.model, _groups(points)), strict=True)
+            logits, heads = zip(
+                *map(self.model, _groups(points, getattr(self.model, "cpu_group", _CPU_GROUP))), strict=True
+            )
             return Prediction(torch.cat(logits), torch.cat(heads, dim=1))
 
 
-def _groups(points: Points) -> list[Points]:
-    """Runs of whole clouds, each of about `_CPU_GROUP` points or one cloud."""
+def _groups(points: Points, size: int) -> list[Points]:
+    """Runs of whole clouds, each of about `size` points or one cloud."""
     ends = [0, *points.offset.tolist()]
     cuts = [0]
     for cloud in range(1, len(ends) - 1):
-        if ends[cloud + 1] - ends[cuts[-1]] > _CPU_GROUP:
+        if ends[cloud + 1] - ends[cuts[-1]] > size:
             cuts.append(cloud)
     return [
         Points.unchecked(

@@ -22,8 +22,11 @@ class Geometry:
     """A batch's normalised coordinates, with the voxels and neighbours that layers ask of them."""
 
     def __init__(self, points: Points, dtype: torch.dtype = torch.float32) -> None:
+        """Float32 coordinates give the same cells and neighbours whatever the `dtype`."""
         self.clouds = points.clouds
-        self.unit = ops.normalize(points.coord, self.clouds, dtype)
+        self.unit = ops.normalize(
+            points.coord, self.clouds, dtype if points.coord.dtype == torch.float64 else torch.float32
+        )
         self._search: ops.NeighborSearch | None = None
 
     def voxels(self, size: int) -> Voxels:

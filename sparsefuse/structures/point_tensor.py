@@ -65,7 +65,8 @@ class PointSet:
         if self._is_sampled:  # sampling a sample again would choose its points in the order that they already have
             rows = self.clouds.bounds[owner] + rank
         else:
-            rows = ops.farthest_points(self.coord, self.clouds, count)[owner, rank]
+            # In float32 for features of any type, since one other choice would change all that follow it.
+            rows = ops.farthest_points(self.coord.float(), self.clouds, count)[owner, rank]
         torch.index_select(self.coord, 0, rows, out=out.coord)
         return out
 

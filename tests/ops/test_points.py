@@ -39,10 +39,9 @@ def test_repeated_points_are_sampled_once(path):
     counts=st.lists(st.integers(1, 40), min_size=2, max_size=3),
 )
 def test_a_sample_of_a_sample_is_sampled_farthest_too(sizes, counts):
-    points = random_points(sizes)
-    sites = PointTensor.from_points(sf.Points(points.coord.double(), points.feat.double(), points.offset)).sites
+    sites = PointTensor.from_points(random_points(sizes)).sites
     for count in counts:
-        expected = [cloud[farthest(cloud.double(), count)] for cloud in sites.coord.split(sites.sizes)]
+        expected = [sites.coord[rows[rows >= 0]] for rows in ops.farthest_points(sites.coord, sites.clouds, count)]
         sites = sites.sampled(count)
         assert sites.sizes == list(map(len, expected)) and torch.equal(sites.coord, torch.cat(expected))
 

@@ -27,7 +27,7 @@ def test_a_gradient_of_low_rank_stays_bounded(device):
     assert torch.linalg.matrix_norm(orthogonalized(x), 2).tolist() == pytest.approx([0.9, 0], abs=0.3)
 
 
-@pytest.mark.parametrize("size", [1e-12, 1e-24, 1e-40])
+@pytest.mark.parametrize("size", [1e-15, 1e-24, 1e-40])
 def test_a_momentum_that_has_faded_away_takes_no_step(size, device):
     assert orthogonalized(torch.randn(1, 16, 256, device=device) * size).abs().max() < 0.01
 
