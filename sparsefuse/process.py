@@ -1,4 +1,4 @@
-"""Settings of the whole process, which only a command may change."""
+"""The whole process: its settings, which only a command may change, and its heap."""
 
 import ctypes
 import logging
@@ -14,3 +14,9 @@ def set_up_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_max, 0)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def release_memory() -> None:
+    """Hands the heap's free pages back. Tensors of ever new sizes leave holes in it, which would add up over a run."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

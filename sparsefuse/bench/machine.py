@@ -1,8 +1,6 @@
 """The device's own limits, its clock and its memory."""
 
-import ctypes
 import gc
-import platform
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +9,7 @@ from time import perf_counter
 import torch
 
 from sparsefuse import ops
+from sparsefuse.process import release_memory
 
 
 class Machine:
@@ -39,8 +38,7 @@ class Machine:
             call()
             return (torch.cuda.max_memory_allocated(self.device) - before) / 2**20
         try:
-            if platform.libc_ver()[0] == "glibc":
-                ctypes.CDLL(None).malloc_trim(0)
+            release_memory()
             Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
         except OSError:
             call()

@@ -56,7 +56,7 @@ def save_plot(path: Path, setting: str, rows: list[dict[str, Any]]) -> None:
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.set(
         xlabel="Speed over the best peer's",
-        xlim=(min([1, *values]) / 1.6, max([2, *values]) * 1.6),
+        xlim=(min([1, *values]) / 2, max([2, *values]) * 1.6),
         ylim=(len(values), -1),
     )
     axes.axvline(1, color="black", linewidth=0.8)

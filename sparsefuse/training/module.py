@@ -15,11 +15,13 @@ from sparsefuse.data import Batch
 from sparsefuse.errors import InputError
 from sparsefuse.inference import Voter, optimize
 from sparsefuse.models.checkpoint import describe
+from sparsefuse.process import release_memory
 from sparsefuse.registry import build, takes
 from sparsefuse.training.optimizers import run_length
 from sparsefuse.training.tasks import Task
 
 _ADVICE = "The checkpoints are from before it. Check that data, or lower optimizer.lr"
+_RELEASE_EVERY = 25  # steps
 _CHECK_EVERY = 10  # steps, on a GPU, where reading a loss waits for the device
 
 
@@ -84,6 +86,10 @@ class Learner(LightningModule):
             for module in self.model.modules():
                 if isinstance(module, nn.BatchNorm1d):
                     module.eval()
+
+    def on_train_batch_end(self, *_: object) -> None:  # type: ignore[override]
+        if self.global_step % _RELEASE_EVERY == 0:
+            release_memory()
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
         seed = np.random.SeedSequence([self.config["seed"], self.blocks_seen, self.global_rank]).generate_state(1)
