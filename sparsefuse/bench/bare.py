@@ -5,7 +5,8 @@ from time import perf_counter
 
 from sparsefuse.config import as_dict, load_config
 from sparsefuse.process import set_up_process
-from sparsefuse.registry import build, takes
+from sparsefuse.registry import build
+from sparsefuse.training.optimizers import build_optimizer
 from sparsefuse.training.tasks import Task
 
 
@@ -16,8 +17,8 @@ def step_seconds(name: str, root: str, device: str, warm_up: int, steps: int) ->
     samples, size = task.training_samples(config["seed"]), config["loader"]["batch_size"]
     batches = [task.preprocess.collate([samples[step * size + n] for n in range(size)]) for step in range(steps)]
     ready = [(points.to(device), label.to(device)) for points, label in batches]
-    model, loss, spec = build(config["model"]).to(device), build(config["loss"]), config["optimizer"]
-    optimizer = build(spec | ({"fused": True} if takes(spec, "fused", "optimizer") else {}), model.parameters())
+    model, loss = build(config["model"]).to(device), build(config["loss"])
+    optimizer = build_optimizer(config["optimizer"], model.parameters(), fused=True)
     for part in (ready[:warm_up], ready[warm_up:]):
         start = perf_counter()
         for points, label in part:

@@ -26,6 +26,17 @@ class LabelledData(ABC):
         """Learns which inputs will be asked of it, before any data is."""
 
 
+def official_coverage(scored: int, official: int, what: str, verb: str = "Scored") -> str:
+    """The report's sentence on how much of an official split was scored."""
+    sentence = f"{verb} {scored} of the {official} official {what}."
+    return sentence if scored == official else f"{sentence} This is not comparable with published scores."
+
+
+def words(file: Path) -> list[str]:
+    """Of a list of names."""
+    return file.read_text(encoding="utf-8-sig", errors="replace").split()
+
+
 def listing(folder: Path) -> list[Path]:
     """Its entries in order, without hidden ones; none if it is not a folder."""
     if not folder.is_dir():

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from sparsefuse import io
-from sparsefuse.data.base import Split, entries, listing, locate
+from sparsefuse.data.base import Split, entries, listing, locate, official_coverage, words
 from sparsefuse.data.cache import cache_root
 from sparsefuse.data.shapes import Shape, ShapeDataset, ShapeSet
 from sparsefuse.errors import InputError, require_positive, unknown
@@ -42,7 +42,7 @@ class ModelNet40(ShapeDataset):
         download = f"Unzip {self.name}.zip from https://modelnet.cs.princeton.edu"
         layout = locate(self.root, self._look, self.name, download)
         assert layout is not None
-        self._files, self._names = layout.files, _words(layout.names) if layout.names else list(self.classes)
+        self._files, self._names = layout.files, words(layout.names) if layout.names else list(self.classes)
 
     def shapes(self, split: Split) -> ShapeSet:
         own = "test" if split == "val" else split
@@ -52,8 +52,7 @@ class ModelNet40(ShapeDataset):
         return ShapeSet.cached(self.cache / "modelnet", own, self._files[own], self._read, settings)
 
     def coverage(self, scored: int) -> str:
-        sentence = f"Scored {scored} of the {self.official} official test shapes."
-        return sentence if scored == self.official else f"{sentence} This is not comparable with published scores."
+        return official_coverage(scored, self.official, "test shapes")
 
     def _look(self, root: Path) -> _Layout | None:
         inside, splits = entries(root), ("train", "test")
@@ -111,12 +110,8 @@ class ModelNet10(ModelNet40):
     official = 908
 
 
-def _words(file: Path) -> list[str]:
-    return file.read_text(encoding="utf-8-sig", errors="replace").split()
-
-
 def _listed(root: Path, names: Path | None) -> Iterator[Path]:
-    for name in _words(names) if names else ():
+    for name in words(names) if names else ():
         file = root / re.sub(r"_\d+$", "", name) / f"{name}.txt"
         if not file.is_file():
             raise InputError(f"'{names}' lists {name}, but there is no '{file}'")

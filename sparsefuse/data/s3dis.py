@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sparsefuse.data import s3dis_files
 from sparsefuse.data.arrays import read_pointcept
-from sparsefuse.data.base import Split, entries, listing, locate
+from sparsefuse.data.base import Split, entries, listing, locate, official_coverage
 from sparsefuse.data.cache import RoomSource, cache_root, cached_rooms
 from sparsefuse.data.room import Room, RoomDataset
 from sparsefuse.errors import InputError
@@ -43,8 +43,7 @@ class S3DIS(RoomDataset):
 
     def coverage(self, scored: int) -> str:
         official = sum(OFFICIAL_ROOMS[area] for area in set(self.val_areas))
-        sentence = f"Scored {scored} of the {official} official rooms of Area {', '.join(map(str, self.val_areas))}."
-        return sentence if scored == official else f"{sentence} This is not comparable with published scores."
+        return official_coverage(scored, official, f"rooms of Area {', '.join(map(str, self.val_areas))}")
 
 
 def _rooms_in(folder: Path) -> Iterator[tuple[int, RoomSource]]:

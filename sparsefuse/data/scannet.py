@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsefuse import io
 from sparsefuse.data.arrays import read_pointcept
-from sparsefuse.data.base import Split, entries, listing, locate
+from sparsefuse.data.base import Split, entries, listing, locate, official_coverage, words
 from sparsefuse.data.cache import RoomSource, cache_root, cached_rooms
 from sparsefuse.data.room import Room, RoomDataset
 from sparsefuse.data.sample import IGNORE
@@ -63,9 +63,8 @@ class ScanNet(RoomDataset):
         return cached_rooms(sources, self.cache / "scannet")
 
     def coverage(self, scored: int) -> str:
-        official, verb = _OFFICIAL[self.split], "Scored" if self.is_labelled else "Labelled"
-        sentence = f"{verb} {scored} of the {official} official {self.split} scenes."
-        return sentence if scored == official else f"{sentence} This is not comparable with published scores."
+        verb = "Scored" if self.is_labelled else "Labelled"
+        return official_coverage(scored, _OFFICIAL[self.split], f"{self.split} scenes", verb)
 
     def export(self, room: Room, predicted: np.ndarray, folder: Path) -> None:
         """The benchmark server's form: one NYU40 id on a line for each vertex of the mesh."""
@@ -81,7 +80,7 @@ def _scenes_in(root: Path) -> dict[str, tuple[str, Path]]:
         scene.lower(): split
         for split in ("train", "val", "test")
         if (file := inside.get(f"scannetv2_{split}.txt"))
-        for scene in file.read_text(encoding="utf-8-sig", errors="replace").split()
+        for scene in words(file)
     }
     for group in (*(inside[name] for name in ("train", "val", "test", "scans", "scans_test") if name in inside), root):
         named = {"train": "train", "val": "val", "test": "test", "scans_test": "test"}.get(group.name.lower())

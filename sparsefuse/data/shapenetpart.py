@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from sparsefuse import io
-from sparsefuse.data.base import Split, entries, locate
+from sparsefuse.data.base import Split, entries, locate, official_coverage
 from sparsefuse.data.cache import cache_root
 from sparsefuse.data.shapes import Shape, ShapeDataset, ShapeSet
 from sparsefuse.errors import InputError, unknown
@@ -52,8 +52,7 @@ class ShapeNetPart(ShapeDataset):
         return ShapeSet.cached(self.cache / "shapenetpart", split, files, self._read, self._categories)
 
     def coverage(self, scored: int) -> str:
-        sentence = f"Scored {scored} of the {_OFFICIAL} official test shapes."
-        return sentence if scored == _OFFICIAL else f"{sentence} This is not comparable with published scores."
+        return official_coverage(scored, _OFFICIAL, "test shapes")
 
     def _listed(self, name: str) -> Iterator[Path]:
         names = self.root / "train_test_split" / f"shuffled_{name}_file_list.json"

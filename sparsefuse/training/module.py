@@ -16,8 +16,8 @@ from sparsefuse.errors import InputError
 from sparsefuse.inference import Voter, optimize
 from sparsefuse.models.checkpoint import describe
 from sparsefuse.process import release_memory
-from sparsefuse.registry import build, takes
-from sparsefuse.training.optimizers import run_length
+from sparsefuse.registry import build
+from sparsefuse.training.optimizers import build_optimizer, run_length
 from sparsefuse.training.tasks import Task
 
 _ADVICE = "The checkpoints are from before it. Check that data, or lower optimizer.lr"
@@ -123,10 +123,7 @@ class Learner(LightningModule):
         length = run_length(self.loader.steps_per_epoch, self.config["trainer"])
         # Lightning cannot clip the gradients of a fused optimizer under mixed precision.
         fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
-        spec = self.config["optimizer"]
-        optimizer = build(
-            {**({"fused": fused} if takes(spec, "fused", "optimizer") else {}), **spec}, self.parameters()
-        )
+        optimizer = build_optimizer(self.config["optimizer"], self.parameters(), fused)
         factor = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda s: self.schedule(s, *length))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": factor, "interval": "step"}}
 

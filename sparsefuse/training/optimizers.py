@@ -1,5 +1,6 @@
 """Optimizers, and schedules that give the learning rate's factor at each step."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil, cos, pi
 from typing import Any
@@ -7,11 +8,16 @@ from typing import Any
 import torch
 
 from sparsefuse.errors import InputError, require_positive
-from sparsefuse.registry import register
+from sparsefuse.registry import build, register, takes
 from sparsefuse.training.muon import Muon
 
 for _optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, Muon):
     register("optimizer")(_optimizer)
+
+
+def build_optimizer(spec: dict[str, Any], parameters: Iterable[torch.Tensor], fused: bool) -> torch.optim.Optimizer:
+    """`fused` is the default for an optimizer that has that argument."""
+    return build({**({"fused": fused} if takes(spec, "fused", "optimizer") else {}), **spec}, parameters)
 
 
 def run_length(batches_per_epoch: int, trainer: dict[str, Any]) -> tuple[int, int]:
