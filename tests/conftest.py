@@ -1,7 +1,8 @@
 """Fixtures that choose where code runs.
 
-`device` is the CPU, and each GPU test runs on CUDA too where there is one. `path` adds Triton's interpreter, which
-runs the GPU's kernels and padded shapes on CPU tensors.
+`device` is the CPU, and each GPU test runs on CUDA too where there is one. `path` runs each form of an op: its
+definition, its CPU kernel and its Triton kernel. Without a GPU, Triton's interpreter runs
+ the GPU's kernels and padded shapes on CPU tensors.
 """
 
 import os
@@ -35,11 +36,29 @@ def require(package):
         (pytest.fail if os.environ.get("SPARSEFUSE_REQUIRE_ALL") else pytest.skip)(f"{package} is not installed")
 
 
-def use_kernels_on_cpu(monkeypatch):
-    original = dispatch.uses_kernels
-    for module in list(sys.modules.values()):
-        if getattr(module, "__name__", "").startswith("sparsefuse.") and vars(module).get("uses_kernels") is original:
-            monkeypatch.setattr(module, "uses_kernels", lambda tensor: tensor.dtype != torch.float64)
+def use_backend(monkeypatch, name):
+    """Runs that form of every op on CPU tensors. Triton's also gets the padded shapes of a GPU."""
+    import sparsefuse.inference  # noqa: F401  every module that asks must be loaded to be patched
+
+    answers = {"backend": lambda tensor: "torch" if tensor.dtype == torch.float64 else name}
+    if name == "triton":
+        answers["can_read_back"] = lambda tensor: tensor.dtype == torch.float64
+    for question, answer in answers.items():
+        original = getattr(dispatch, question)
+        for module in list(sys.modules.values()):
+            if getattr(module, "__name__", "").startswith("sparsefuse.") and vars(module).get(question) is original:
+                monkeypatch.setattr(module, question, answer)
+
+
+def poison_fresh_buffers(monkeypatch):
+    """They hold NaN, so a row left unwritten shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **kwargs):
+        out = new_empty(*args, **kwargs)
+        return out.fill_(float("nan") if out.is_floating_point() else 99)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
 @pytest.fixture(autouse=True)
@@ -65,26 +84,31 @@ def device(request):
 
 @pytest.fixture
 def kernels(monkeypatch):
-    """The device on which ops run as Triton kernels. Fresh buffers hold NaN, so a row left unwritten shows."""
+    """The device on which ops run as Triton kernels."""
     require("triton")
-    import sparsefuse.inference  # noqa: F401  every module that asks `uses_kernels` must be loaded to be patched
-
     if HAS_GPU:
         return torch.device("cuda")
-    use_kernels_on_cpu(monkeypatch)
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(*args, **kwargs):
-        out = new_empty(*args, **kwargs)
-        return out.fill_(float("nan") if out.is_floating_point() else 99)
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+    use_backend(monkeypatch, "triton")
+    poison_fresh_buffers(monkeypatch)
     return torch.device("cpu")
 
 
-@pytest.fixture(params=["portable", "kernels"])
-def path(request):
-    return torch.device("cpu") if request.param == "portable" else request.getfixturevalue("kernels")
+@pytest.fixture(params=["torch", "numba", "triton"])
+def path(request, monkeypatch):
+    if request.param == "triton":
+        return request.getfixturevalue("kernels")
+    if request.param == "torch":
+        use_backend(monkeypatch, "torch")
+    poison_fresh_buffers(monkeypatch)
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=["float32", "half"])
+def dtype(request, path):
+    """Each type that the path has kernels for. Triton's interpreter has no bfloat16."""
+    if request.param == "float32":
+        return torch.float32
+    return torch.bfloat16 if dispatch.backend(torch.zeros(1, device=path)) == "numba" else torch.float16
 
 
 @pytest.fixture(params=["native", "spconv", "minkowski"])

@@ -26,7 +26,6 @@ class Engine(ABC):
     remedy: ClassVar[str] = "pip install --force-reinstall torch"  # the command that installs or mends it
     operators: ClassVar[tuple[Operator, ...]] = ("submanifold", "strided", "transposed")
     capturable: ClassVar[bool] = False  # true if it never waits for the GPU, so that a CUDA graph can hold it
-    layout: ClassVar[tuple[int, ...]] = (0, 1, 2, 3, 4)  # the order in memory that it reads [D, C, kx, ky, kz] in
 
     def runs_on(self, device: torch.device) -> bool:
         """Whether the installed build has code for that device."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from sparsefuse.engines.adapter import Adapter
 from sparsefuse.ops import Window
 from sparsefuse.ops.keys import constant
+from sparsefuse.ops.packing import contiguous_as, packed
 from sparsefuse.registry import register
 from sparsefuse.structures import Link
 
@@ -20,7 +21,6 @@ class MinkowskiEngine(Adapter):
     name = "minkowski"
     package = "MinkowskiEngine"
     remedy = "bash tools/install_engines.sh minkowski"
-    layout = (4, 3, 2, 1, 0)  # x runs fastest
 
     def runs_on(self, device: torch.device) -> bool:
         return device.type == "cpu" or (device.type == "cuda" and _package().is_cuda_available())
@@ -35,7 +35,7 @@ class MinkowskiEngine(Adapter):
         function = me.MinkowskiConvolutionTransposeFunction if transposed else me.MinkowskiConvolutionFunction
         out = function.apply(
             feat if source.ours is None else feat.index_select(0, source.ours),
-            weight.permute(self.layout).flatten(0, 2).contiguous(),
+            packed(contiguous_as, weight.permute(4, 3, 2, 1, 0), feat.dtype).flatten(0, 2),  # x runs fastest
             _generator(link.window),
             import_module("MinkowskiEngineBackend._C").ConvolutionMode.DEFAULT,
             source.key,

@@ -1,4 +1,4 @@
-"""Our own engine: Triton kernels on a GPU, torch elsewhere."""
+"""Our own engine: Triton kernels on a GPU and Numba kernels on a CPU."""
 
 import torch
 from torch import Tensor
@@ -14,13 +14,12 @@ class NativeEngine(Engine):
     name = "native"
     remedy = "apt-get install gcc python3-dev"  # Triton builds its launcher with them; nothing else can be missing
     capturable = True
-    layout = (2, 3, 4, 0, 1)
 
     def dtypes(self, device: torch.device) -> tuple[torch.dtype, ...]:
         return torch.float32, torch.float16, torch.bfloat16, torch.float64
 
     def convolve(self, feat: Tensor, weight: Tensor, link: Link, transposed: bool, epilogue: ops.Epilogue) -> Tensor:
-        by_offset = weight.permute(self.layout).flatten(0, 2)
+        by_offset = weight.flatten(2).permute(2, 0, 1)
         if transposed:
             return ops.gather_conv(feat, by_offset, link.up(), link.down, epilogue)
         return ops.gather_conv(feat, by_offset, link.down(), None if link.is_submanifold else link.up, epilogue)

@@ -14,6 +14,7 @@ from sparsefuse.engines.adapter import Adapter, take_rows
 from sparsefuse.errors import InputError
 from sparsefuse.ops import Sites, Window
 from sparsefuse.ops.dispatch import needs_grad
+from sparsefuse.ops.packing import contiguous_as, packed
 from sparsefuse.registry import register
 from sparsefuse.structures import Link
 
@@ -26,7 +27,6 @@ _MAX_CELLS = 2**31 - 1  # its keys wrap past this on a CPU
 class SpconvEngine(Adapter):
     name = package = "spconv"
     remedy = f"pip uninstall -y spconv cumm && pip install {_GPU_BUILD}" if _FOR_CUDA else "pip install -U spconv"
-    layout = (0, 2, 3, 4, 1)
 
     def runs_on(self, device: torch.device) -> bool:
         from spconv.cppconstants import CPU_ONLY_BUILD
@@ -39,7 +39,7 @@ class SpconvEngine(Adapter):
     def run(self, feat: Tensor, weight: Tensor, link: Link, transposed: bool) -> Tensor:
         sites = link.cached(_Translation)
         convolve = sites.up if transposed else sites.down
-        inputs = feat, weight.permute(self.layout).contiguous()
+        inputs = feat, packed(contiguous_as, weight.movedim(1, -1), feat.dtype)
         if feat.is_cuda:
             return convolve(*inputs)
         if needs_grad(*inputs):

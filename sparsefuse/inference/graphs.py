@@ -9,11 +9,16 @@ import torch
 from torch import nn
 
 from sparsefuse.models import Prediction
-from sparsefuse.ops.dense import bucket
 from sparsefuse.structures import Points
 
 MAX_GRAPHS = 16
 MAX_POINTS = 1 << 19  # past this the kernels outlast their launches, and a graph would only pin memory
+
+
+def bucket(size: int) -> int:
+    """`size` rounded up to one of eight steps in each doubling, so that the graph of one shape is used again."""
+    step = 1 << max(0, size.bit_length() - 4)
+    return -(-size // step) * step
 
 
 @cache

@@ -10,7 +10,8 @@ from sparsefuse.engines import engines_of
 from sparsefuse.inference.graphs import GraphCache
 from sparsefuse.models import Prediction
 from sparsefuse.nn import Block
-from sparsefuse.ops.dispatch import uses_kernels
+from sparsefuse.ops.dispatch import backend
+from sparsefuse.ops.packing import freeze
 from sparsefuse.structures import Points
 
 _CPU_GROUP = 8192  # points in a pass on a CPU: more, and each activation outgrows the cache and the allocator's pool.
@@ -23,7 +24,8 @@ def optimize(model: nn.Module, dtype: torch.dtype | None = None) -> "Optimized":
     On a GPU it computes in float16, unless `dtype` or the engine says otherwise, and replays CUDA graphs where the
     model and its engine allow them. `model` is not changed.
     """
-    return model if isinstance(model, Optimized) else Optimized(model, dtype)
+    with torch.inference_mode(False):  # torch would not count the changes to such weights
+        return model if isinstance(model, Optimized) else Optimized(model, dtype)
 
 
 class Optimized(nn.Module):
@@ -36,6 +38,7 @@ class Optimized(nn.Module):
         parameter, engines = next(self.model.parameters()), engines_of(self.model)
         halves = parameter.is_cuda and all(torch.float16 in engine.dtypes(parameter.device) for engine in engines)
         self.model.to(dtype or (torch.float16 if halves else parameter.dtype)).requires_grad_(False)
+        freeze(self.model.parameters())
         self._capturable = all(getattr(part, "capturable", False) for part in (model, *engines))
         self._graphs = GraphCache(self.model)
         self.eval()
@@ -45,7 +48,7 @@ class Optimized(nn.Module):
 
     def forward(self, points: Points) -> Prediction:
         with torch.no_grad(), torch.autocast(points.feat.device.type, enabled=False):
-            if self._capturable and uses_kernels(next(self.model.parameters())) and len(points):
+            if self._capturable and backend(next(self.model.parameters())) == "triton" and len(points):
                 return self._graphs(points)
             if not points.feat.is_cpu:
                 return self.model(points)

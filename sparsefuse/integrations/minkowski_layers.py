@@ -13,7 +13,7 @@ from torch import Tensor
 from sparsefuse import ops
 from sparsefuse.engines.native import NativeEngine
 from sparsefuse.errors import InputError
-from sparsefuse.integrations.recipes import Recipe, Unsupported, lay_out, three
+from sparsefuse.integrations.recipes import Recipe, Unsupported, three
 from sparsefuse.nn.checks import check_features
 from sparsefuse.nn.conv import convolve
 from sparsefuse.ops.dispatch import wide
@@ -42,8 +42,6 @@ def _check(layer: Any) -> None:
 
 def _prepare(layer: Any) -> None:
     layer.window = _window(layer)
-    if hasattr(layer, "kernel") and not layer.use_mm:
-        lay_out(layer.kernel, [0, 2, 1])
 
 
 def _grid(x: Any, key: Any = None) -> Grid:

@@ -43,9 +43,3 @@ def three(values: Sequence[int], fill: int) -> list[int]:
     if len(values) > 3:
         raise Unsupported(f"has {len(values)} axes, and we have three")
     return [*values, *[fill] * (3 - len(values))]
-
-
-def lay_out(weight: nn.Parameter, order: Sequence[int]) -> None:
-    """Keeps the shape and the values, and puts the axes into memory in that order, so that no call has to copy them."""
-    weight.data = weight.data.permute(*order).contiguous().movedim([*range(len(order))], list(order))
-    weight.grad = None

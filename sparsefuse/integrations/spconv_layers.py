@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsefuse import ops
 from sparsefuse.engines.native import NativeEngine
 from sparsefuse.errors import InputError
-from sparsefuse.integrations.recipes import Recipe, Unsupported, lay_out, three
+from sparsefuse.integrations.recipes import Recipe, Unsupported, three
 from sparsefuse.nn.checks import check_features
 from sparsefuse.nn.conv import convolve
 from sparsefuse.structures import Grid, SparseTensor, foreign
@@ -44,8 +44,6 @@ def _check(layer: Any) -> None:
 
 def _prepare(layer: Any) -> None:
     layer.window = _window(layer)
-    if hasattr(layer, "weight") and not layer.conv1x1:
-        lay_out(layer.weight, [*range(1, layer.ndim + 1), 0, layer.ndim + 1])
 
 
 def _convolution(layer: Any, input: Any, add_input: Any = None) -> Any:

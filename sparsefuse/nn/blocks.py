@@ -60,7 +60,6 @@ class SparseConvBlock(Block):
 class DenseConvBlock(Block):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__(nn.Conv3d(in_channels, out_channels, 3, padding=1, bias=False), out_channels)
-        self.op.weight.data = self.op.weight.data.contiguous(memory_format=torch.channels_last_3d)
 
     def forward(self, x: Tensor) -> Tensor:  # [B, G, G, G, C] -> [B, G, G, G, D]
         out = self.op(x.movedim(-1, 1)).movedim(1, -1)

@@ -32,7 +32,7 @@ def convolve(
 
 
 class SparseConv(nn.Module):
-    """The common part. `weight` has the same shape on every engine, and lies in memory as its engine reads it."""
+    """The common part. `weight` has the same shape on every engine, and is contiguous."""
 
     def __init__(
         self, operator: Operator, in_channels: int, out_channels: int, window: Window, bias: bool, engine: str
@@ -45,9 +45,7 @@ class SparseConv(nn.Module):
         dense = (nn.ConvTranspose3d if self.transposed else nn.Conv3d)(
             in_channels, out_channels, window.kernel, bias=bias
         )
-        layout = [1 - axis if self.transposed and axis < 2 else axis for axis in self.engine.layout]
-        self.weight = nn.Parameter(dense.weight.detach().permute(layout).contiguous().movedim([*range(5)], layout))
-        self.bias = dense.bias
+        self.weight, self.bias = dense.weight, dense.bias
 
     @property
     def kernel(self) -> Tensor:

@@ -1,56 +1,108 @@
-"""Registers each op with `torch.library`, and sends a call to its Triton kernel or its portable version."""
+"""Registers each op with `torch.library`, and chooses among its definition, its CPU kernel and its Triton kernel."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, TypeVar, cast
+from inspect import signature
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 Op = TypeVar("Op", bound=Callable[..., Any])
+Backend = Literal["torch", "numba", "triton"]
 
 _LIBRARY = torch.library.Library("sparsefuse", "DEF")
 _HAS_TRITON = find_spec("triton") is not None
+_FOLDERS = {"numba": "cpu", "triton": "kernels"}
 
 
-def uses_kernels(tensor: Tensor) -> bool:
-    return tensor.is_cuda and _HAS_TRITON and tensor.dtype != torch.float64
+def backend(tensor: Tensor) -> Backend:
+    """The form of an op that runs on this tensor."""
+    if tensor.is_cpu:
+        return "torch" if tensor.dtype in (torch.float64, torch.float16) else "numba"
+    return "triton" if tensor.is_cuda and _HAS_TRITON and tensor.dtype != torch.float64 else "torch"
 
 
-def operator(allocate: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Op], Op]:
-    """Decorator for the portable version of an op, whose first argument decides where it runs.
+def can_read_back(tensor: Tensor) -> bool:
+    """Whether a size may be read from this tensor: that neither waits for a device nor breaks a compiled graph."""
+    return tensor.is_cpu and not torch.compiler.is_compiling()
 
-    `allocate(*args)` makes the op's empty outputs. That tells `torch.compile` their shapes, and on a GPU they go,
-    ahead of the arguments, to the function of the same name in the same-named module of `kernels/`, which fills them.
-    It must read sizes from `shape`: `len` would fix the compiled graph to one row count.
+
+def has_fast_bfloat16() -> bool:
+    """Whether the CPU kernels multiply bfloat16 with an instruction of this processor's."""
+    return import_module("sparsefuse.ops.cpu.simd").HAS_BFLOAT16_DOT
+
+
+def operator(
+    allocate: Callable[..., Any] | None, mutates: tuple[str, ...] = (), strided: tuple[str, ...] = ()
+) -> Callable[[Op], Op]:
+    """Decorator for the plain-torch definition of an op, whose first argument decides where it runs.
+
+    Its kernels are the functions of the same name in the same-named modules of `cpu/` and `kernels/`. Where there is
+    none, the definition runs. A kernel gets its tensors contiguous, but for those named in `strided`.
+
+    `allocate(*args)` makes the op's empty outputs. That tells `torch.compile` their shapes, and they go to a kernel
+    ahead of the arguments. It must read sizes from `shape`: `len` would fix the compiled graph to one row count.
+    Without `allocate` the shapes depend on the values: a kernel returns its outputs, and the compiler sees the
+    definition.
     """
 
-    def register(portable: Op) -> Op:
-        name = portable.__name__.lstrip("_")
+    def register(definition: Op) -> Op:
+        name = definition.__name__.lstrip("_")
+        as_given = [parameter in strided for parameter in signature(definition).parameters]
 
         @cache
-        def launcher() -> Callable[..., None]:
-            return getattr(import_module(portable.__module__.replace(".ops.", ".ops.kernels.")), name)
+        def launcher(chosen: Backend) -> Callable[..., Any] | None:
+            if chosen == "torch":
+                return None
+            module = definition.__module__.replace(".ops.", f".ops.{_FOLDERS[chosen]}.")
+            return getattr(import_module(module), name, None) if find_spec(module) else None
 
-        def run(first: Tensor, *rest: Any) -> Any:
-            if not uses_kernels(first):
+        def run(*args: Any) -> Any:
+            if (launch := launcher(backend(first := args[0]))) is None:
                 with torch.autocast(first.device.type, enabled=False):
-                    return portable(first, *rest)
-            args = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in (first, *rest)]
+                    return definition(*args)
+            args = tuple(
+                arg.contiguous() if isinstance(arg, Tensor) and not keep else arg
+                for arg, keep in zip(args, as_given, strict=True)
+            )
+            if allocate is None:
+                return launch(*args)
             outputs = allocate(*args)
-            with torch.cuda.device_of(first):
-                launcher()(outputs, *args)
+            if first.is_cuda:
+                with torch.cuda.device_of(first):
+                    launch(outputs, *args)
+            else:
+                launch(outputs, *args)
             return outputs
 
-        _LIBRARY.define(name + torch.library.infer_schema(portable, mutates_args=mutates))
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"sparsefuse::{name}", allocate, lib=_LIBRARY)
-        registered = getattr(torch.ops.sparsefuse, name).default
+        compiled: Callable[..., Any] = definition
+        if allocate is not None:
+            _LIBRARY.define(name + torch.library.infer_schema(definition, mutates_args=mutates))
+            _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+            torch.library.register_fake(f"sparsefuse::{name}", allocate, lib=_LIBRARY)
+            compiled = getattr(torch.ops.sparsefuse, name).default
 
         def call(*args: Any) -> Any:  # only the compiler needs the dispatcher, which costs as much as a launch
-            return registered(*args) if torch.compiler.is_compiling() else run(*args)
+            return compiled(*args) if torch.compiler.is_compiling() else run(*args)
+
+        return cast(Op, call)
+
+    return register
+
+
+def composite(on_cpu: Callable[..., Any]) -> Callable[[Op], Op]:
+    """Decorator for an op that torch differentiates itself, and runs well on a GPU.
+
+    Where the CPU kernels run, `on_cpu` takes its place: the same op, put together from operators.
+    """
+
+    def register(definition: Op) -> Op:
+        @wraps(definition)
+        def call(*args: Any) -> Any:
+            return on_cpu(*args) if backend(args[0]) == "numba" else definition(*args)
 
         return cast(Op, call)
 

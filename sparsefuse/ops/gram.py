@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dense import linear, outer_sum
 from sparsefuse.ops.dispatch import autocast, operator, wide
-from sparsefuse.ops.segments import Segments, spans
+from sparsefuse.ops.segments import Segments, sizes, spans
 
 
 def segment_gram(x: Tensor, y: Tensor | None, clouds: Segments) -> Tensor:
@@ -23,19 +22,14 @@ def segment_linear(x: Tensor, weight: Tensor, clouds: Segments) -> Tensor:
 
 @operator(lambda x, y, bounds, mean: x.new_empty((bounds.shape[0] - 1, x.shape[1], y.shape[1]), dtype=wide(x)))
 def _cloud_gram(x: Tensor, y: Tensor, bounds: Tensor, mean: bool) -> Tensor:
-    out = torch.stack([outer_sum(x[span].to(wide(x)), y[span].to(wide(x))) for span in spans(bounds)])
-    return out.div_(bounds.diff().clamp(min=1)[:, None, None]) if mean else out
+    out = torch.stack([x[span].T.to(wide(x)) @ y[span].to(wide(x)) for span in spans(bounds)])
+    return out / sizes(bounds)[:, None, None] if mean else out
 
 
-@operator(lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[1])))
+@operator(lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[1])), strided=("weight",))
 def _cloud_linear(x: Tensor, weight: Tensor, bounds: Tensor, mean: bool) -> Tensor:
-    weight = weight.to(wide(x))
-    if mean:
-        weight = weight / bounds.diff().clamp(min=1)[:, None, None]
-    out = x.new_empty((len(x), weight.shape[1]))
-    for span, own in zip(spans(bounds), weight, strict=True):
-        out[span] = linear(x[span].to(wide(x)), own)
-    return out
+    weight = weight.to(wide(x)) / (sizes(bounds)[:, None, None] if mean else 1)
+    return torch.cat([x[span].to(wide(x)) @ own.T for span, own in zip(spans(bounds), weight, strict=True)]).to(x.dtype)
 
 
 class _Gram(torch.autograd.Function):

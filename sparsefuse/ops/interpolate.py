@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.ops.dispatch import operator, wide
+from sparsefuse.ops.reduce import scatter, with_zero_row
 
 
 def interpolate(feat: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
@@ -18,19 +19,13 @@ def interpolate(feat: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
 
 @operator(lambda feat, rows, weights: feat.new_empty((rows.shape[0], feat.shape[1])))
 def _interpolate(feat: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    if len(feat) == 0 or len(rows) == 0:
-        return feat.new_zeros((len(rows), feat.shape[1]))
-    table = feat.detach().to(weights.dtype).contiguous()
-    bags = torch.nn.functional.embedding_bag(rows.clamp(min=0), table, mode="sum", per_sample_weights=weights)
-    return bags.to(feat.dtype)
+    return (with_zero_row(feat)[rows] * weights[..., None]).sum(1).to(feat.dtype)
 
 
-@operator(lambda grad, rows, weights, size: weights.new_zeros((size, grad.shape[1])))
+@operator(lambda grad, rows, weights, size: grad.new_empty((size, grad.shape[1])))
 def _interpolate_backward(grad: Tensor, rows: Tensor, weights: Tensor, size: int) -> Tensor:
-    out = weights.new_zeros((size, grad.shape[1]))
-    for column, weight in zip(rows.T.long().clamp(min=0), weights.T, strict=True) if size else ():
-        out.index_add_(0, column.contiguous(), grad * weight[:, None])
-    return out
+    terms = (grad[:, None] * weights[..., None]).flatten(0, 1)
+    return scatter(terms, rows.flatten().long() + 1, size + 1, "sum")[1:].to(grad.dtype, copy=True)
 
 
 class _Interpolate(torch.autograd.Function):
@@ -43,4 +38,4 @@ class _Interpolate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weights = ctx.saved_tensors
-        return _interpolate_backward(grad, rows, weights, ctx.size).to(grad.dtype), None, None
+        return _interpolate_backward(grad, rows, weights, ctx.size), None, None

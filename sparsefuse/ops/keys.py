@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.errors import InputError
+from sparsefuse.ops.dispatch import operator
 
 MAX_COORDINATE = 1 << 48
 MAX_CELLS = 1 << 62
@@ -23,8 +24,7 @@ class Box(NamedTuple):
         """The least box around integer [V, 4]."""
         if len(coords) == 0:
             return cls([0] * 4, [1] * 4)
-        columns = coords.T.contiguous()
-        low, high = torch.stack([columns.amin(1), columns.amax(1)]).tolist()
+        low, high = _column_bounds(coords).tolist()
         if low[0] < 0:
             raise InputError(f"the first column of coords is the batch index, and cannot be {low[0]}")
         if max(*high, -min(low)) > MAX_COORDINATE:
@@ -47,13 +47,16 @@ class Box(NamedTuple):
     def cells(self) -> int:
         return prod(self.shape)
 
+    @property
+    def bits(self) -> int:
+        """Of its keys."""
+        return (self.cells - 1).bit_length()
+
     def keys(self, coords: Tensor) -> Tensor:
         """Each site's place in the box, z fastest: [V, 4] -> int64 [V]."""
         if self.cells > MAX_CELLS:
             raise InputError(f"voxels span {self.shape} cells even without their gaps, past the 2^62 that a key holds")
-        strides = [prod(self.shape[axis + 1 :]) for axis in range(4)]
-        low, scale = constant([self.low, strides], coords)
-        return ((coords - low) * scale).sum(1)
+        return _linear_keys(coords, self.low, [prod(self.shape[axis + 1 :]) for axis in range(4)])
 
 
 def constant(values: list, like: Tensor) -> Tensor:
@@ -67,8 +70,7 @@ def distinct(coords: Tensor, box: Box) -> tuple[Tensor, Tensor]:
     if box.cells > MAX_CELLS:
         packed = close_gaps(coords, [0, 0, 0])
         box = Box.around(packed)
-    keys, rows = box.keys(packed).unique(return_inverse=True)
-    return coords.new_empty((len(keys), 4)).index_copy_(0, rows, coords), rows
+    return _distinct_rows(coords, box.keys(packed), box.bits)
 
 
 def close_gaps(coords: Tensor, margin: list[int]) -> Tensor:
@@ -78,3 +80,27 @@ def close_gaps(coords: Tensor, margin: list[int]) -> Tensor:
         values, inverse = column.unique(return_inverse=True)
         columns.append(values.diff(prepend=values[:1]).clamp_(max=widest + 1).cumsum(0)[inverse])
     return torch.stack(columns, 1)
+
+
+@operator(lambda keys, bits: (keys.new_empty(keys.shape), keys.new_empty(keys.shape, dtype=torch.int32)))
+def sort_keys(keys: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    """int64 [N], from zero to below `2^bits`, in rising order, and their int32 rows. Equal keys keep their order."""
+    keys, rows = keys.sort(stable=True)
+    return keys, rows.int()
+
+
+@operator(lambda coords: coords.new_empty((2, 4)))
+def _column_bounds(coords: Tensor) -> Tensor:
+    return torch.stack(coords.T.contiguous().aminmax(dim=1))
+
+
+@operator(lambda coords, *_: coords.new_empty(coords.shape[0], dtype=torch.int64))
+def _linear_keys(coords: Tensor, low: list[int], strides: list[int]) -> Tensor:
+    corner, scale = constant([low, strides], coords)
+    return ((coords - corner) * scale).sum(1)
+
+
+@operator(None)
+def _distinct_rows(coords: Tensor, keys: Tensor, bits: int) -> tuple[Tensor, Tensor]:
+    keys, inverse = keys.unique(return_inverse=True)
+    return coords.new_empty((len(keys), 4)).index_copy_(0, inverse, coords), inverse

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from sparsefuse.errors import InputError, require_positive
-from sparsefuse.ops.dispatch import operator, uses_kernels
+from sparsefuse.ops.dispatch import operator
 from sparsefuse.ops.kdtree import gaussian_density, nearest_rows
 from sparsefuse.ops.segments import Segments, spans
-from sparsefuse.ops.voxels import normalize
 
 MAX_RANK = 1024  # the kernel keeps k·dilation candidates in registers
 
@@ -17,8 +16,7 @@ class NeighborSearch:
 
     def __init__(self, coord: Tensor, clouds: Segments, unit: bool = False) -> None:
         self._coord, self._bounds, self._owner = coord, clouds.bounds, clouds.owner
-        cube = coord if unit or not uses_kernels(coord) else normalize(coord, clouds).coord
-        self._order = _spatial_order(cube, clouds.owner, len(clouds.bounds) - 1)
+        self._order = _spatial_order(coord, clouds.owner, clouds.bounds, unit)
 
     def query(self, centres: Tensor, cloud: Tensor, k: int, dilation: int = 1) -> Tensor:
         """Every `dilation`-th of the `k·dilation` nearest points, nearest first: [Q, 3], integer [Q] -> int32 [Q, k].
@@ -36,8 +34,8 @@ class NeighborSearch:
         return _density(self._coord, self._order, self._owner, self._bounds, radius, variance)
 
 
-@operator(lambda coord, owner, clouds: torch.empty_like(owner))
-def _spatial_order(coord: Tensor, owner: Tensor, clouds: int) -> Tensor:
+@operator(lambda coord, owner, *_: torch.empty_like(owner))
+def _spatial_order(coord: Tensor, owner: Tensor, bounds: Tensor, unit: bool) -> Tensor:
     """An order of the rows that keeps clouds in place. The k-d tree needs no better one than it is given."""
     return torch.arange(len(coord), device=coord.device)
 

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsefuse.errors import InputError
 from sparsefuse.ops.dense import pad_rows
-from sparsefuse.ops.dispatch import operator, uses_kernels, wide
+from sparsefuse.ops.dispatch import composite, operator, wide
 from sparsefuse.ops.ranks import is_distributed, sum_over_ranks
 
 
@@ -19,13 +20,22 @@ def batch_norm(
     Fewer than two rows are no error: they normalise to the bias and leave the running statistics alone.
     A `SyncBatchNorm`, or a norm with `is_synchronized`, takes its statistics over all ranks, on a CPU too.
     """
+    if x.shape[1:] != norm.weight.shape or (residual is not None and residual.shape != x.shape):
+        raise InputError(f"features of shape {list(x.shape)} do not fit their residual or a norm of {norm.num_features}")
     statistics = norm.running_mean, norm.running_var
     residual = None if residual is None else residual.to(x.dtype)
     if not norm.training:
-        return _finish(nn.functional.batch_norm(x, *statistics, norm.weight, norm.bias, eps=norm.eps), residual, relu)
+        return _frozen(x, norm.weight, norm.bias, residual, *statistics, norm.eps, relu)
     if (isinstance(norm, nn.SyncBatchNorm) or getattr(norm, "is_synchronized", False)) and is_distributed():
         return _synchronized(x, norm, used, residual, relu)
     return _Norm.apply(x, norm.weight, norm.bias, residual, used, statistics, norm.momentum, norm.eps, relu)
+
+
+@composite(lambda *args: _FrozenNorm.apply(*args))
+def _frozen(
+    x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, mean: Tensor, variance: Tensor, eps: float, relu: bool
+) -> Tensor:
+    return _finish(nn.functional.batch_norm(x, mean, variance, weight, bias, eps=eps), residual, relu)
 
 
 def _synchronized(x: Tensor, norm: Any, used: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
@@ -70,49 +80,57 @@ def _batch_norm(
     relu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, the mean [C] and the reciprocal standard deviation [C]."""
-    real = x if used is None else x[: int(used)]
-    if len(real) == 0:
-        out, mean, rstd = _allocate(x)
-        return out.zero_(), mean.zero_(), rstd.zero_()
-    running = [statistic.to(wide(x), copy=True) for statistic in (running_mean, running_var)]
-    out, mean, rstd = torch.native_batch_norm(
-        real.contiguous(), weight.to(wide(x)), bias.to(wide(x)), running[0], running[1], True, momentum, eps
-    )
+    real = (x if used is None else x[: int(used)]).to(wide(x))
+    mean = real.sum(0) / max(1, len(real))
+    variance = (real - mean).square().sum(0) / max(1, len(real))
     if len(real) > 1:
-        running_mean.copy_(running[0])
-        running_var.copy_(running[1])
-    return pad_rows(_finish(out, residual, relu), len(x)), mean, rstd
+        running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+        running_var.lerp_((variance * len(real) / (len(real) - 1)).to(running_var.dtype), momentum)
+    rstd = (variance + eps).rsqrt()
+    return pad_rows(_normalize(x[: len(real)], weight, bias, residual, mean, rstd, relu), len(x)), mean, rstd
+
+
+@operator(lambda x, *_: x.new_empty(x.shape))
+def _normalize(
+    x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, mean: Tensor, rstd: Tensor, relu: bool
+) -> Tensor:
+    return _finish((x - mean) * rstd * weight + bias, residual, relu).to(x.dtype)
 
 
 @operator(_allocate)
 def _batch_norm_backward(
     grad: Tensor,
     x: Tensor,
-    out: Tensor | None,
     relu: bool,
     weight: Tensor,
     bias: Tensor,
     used: Tensor | None,
     mean: Tensor,
     rstd: Tensor,
+    is_frozen: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`relu` says that the gradient has still to pass the ReLU."""
+    """`relu` says that the gradient has still to pass the ReLU, and `is_frozen` that the statistics are not `x`'s."""
     real = len(x) if used is None else int(used)
-    if real == 0:
-        return torch.zeros_like(x), torch.zeros_like(mean), torch.zeros_like(mean)
-    grad = (
-        grad[:real].clone()
-        if out is None or not relu
-        else torch.ops.aten.threshold_backward(grad[:real], out[:real], 0)
-    )
-    grad, inputs = grad.to(mean.dtype).contiguous(), x[:real].to(mean.dtype).contiguous()
-    _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-        grad, inputs, weight.to(mean.dtype), None, None, mean, rstd, True, 0.0, [False, True, True]
-    )
-    scale = weight * rstd  # the input's gradient is written in place, which is up to three times as fast as torch's
-    slope = -scale * rstd * grad_weight / real
-    torch.addcmul(-scale * grad_bias / real - slope * mean, grad, scale, out=grad).addcmul_(inputs, slope)
-    return pad_rows(grad.to(x.dtype), len(x)), grad_weight, grad_bias
+    normal, grad = (x[:real] - mean) * rstd, grad[:real].to(mean.dtype)
+    grad = grad.where(normal * weight + bias > 0, 0) if relu else grad
+    grad_weight, grad_bias = (grad * normal).sum(0), grad.sum(0)
+    if not is_frozen:
+        grad = grad - (grad_bias + normal * grad_weight) / real
+    return pad_rows((grad * weight * rstd).to(x.dtype), len(x)), grad_weight, grad_bias
+
+
+def _save(ctx: Any, out: Tensor, residual: Tensor | None, relu: bool, *tensors: Tensor | None) -> None:
+    """Without a residual, the ReLU's input is found again from `x`."""
+    ctx.has_residual, ctx.relu = residual is not None, relu
+    ctx.save_for_backward(out if relu and ctx.has_residual else None, *tensors)
+
+
+def _gradients(ctx: Any, grad: Tensor, is_frozen: bool) -> tuple[Tensor | None, ...]:
+    """Of `x`, the weight, the bias and the residual."""
+    out, x, *rest = ctx.saved_tensors
+    grad = grad if out is None else torch.ops.aten.threshold_backward(grad, out, 0)
+    own = _batch_norm_backward(grad, x, ctx.relu and out is None, *rest, is_frozen)
+    return *own, grad if ctx.has_residual else None
 
 
 class _Norm(torch.autograd.Function):
@@ -130,15 +148,32 @@ class _Norm(torch.autograd.Function):
         relu: bool,
     ) -> Tensor:
         out, mean, rstd = _batch_norm(x, weight, bias, residual, used, *running, momentum, eps, relu)
-        ctx.has_residual, ctx.relu = residual is not None, relu
-        needs_out = relu and (ctx.has_residual or not uses_kernels(x))  # the kernel finds the ReLU's input from `x`
-        ctx.save_for_backward(x, out if needs_out else None, weight, bias, used, mean, rstd)
+        _save(ctx, out, residual, relu, x, weight, bias, used, mean, rstd)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, out, *rest = ctx.saved_tensors
-        relu = ctx.relu and not ctx.has_residual
-        if ctx.relu and ctx.has_residual:
-            grad = torch.ops.aten.threshold_backward(grad, out, 0)
-        return *_batch_norm_backward(grad, x, out, relu, *rest), grad if ctx.has_residual else None, *[None] * 5
+        return *_gradients(ctx, grad, False), *[None] * 5
+
+
+class _FrozenNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        residual: Tensor | None,
+        mean: Tensor,
+        variance: Tensor,
+        eps: float,
+        relu: bool,
+    ) -> Tensor:
+        mean, rstd = mean.to(wide(x), copy=True), (variance.to(wide(x)) + eps).rsqrt()
+        out = _normalize(x, weight, bias, residual, mean, rstd, relu)
+        _save(ctx, out, residual, relu, x, weight, bias, None, mean, rstd)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gradients(ctx, grad, True), *[None] * 4

@@ -1,4 +1,4 @@
-"""Reductions of rows into groups, on torch's own ops or on torch-scatter, and the gather that undoes them."""
+"""Reductions of rows into groups, by our own ops or by torch-scatter, and the gather that undoes them."""
 
 import logging
 from functools import cache
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.errors import unknown
-from sparsefuse.ops.dispatch import needs_grad, wide
+from sparsefuse.ops.dispatch import composite, needs_grad, operator, wide
 
 BACKENDS = ("auto", "torch", "torch_scatter")
 REDUCTIONS = ("sum", "mean", "max")
@@ -35,10 +35,12 @@ def torch_scatter() -> Any:
 
 def gather(x: Tensor, rows: Tensor) -> Tensor:
     """`x[rows]`: [V, C], int64 [N] -> [N, C]. The gradient is summed in float32, in a fixed order."""
-    if not needs_grad(x):
-        return x.index_select(0, rows)
-    exact = x.to(wide(x))
-    return (exact[rows] if x.is_cuda else exact.index_select(0, rows)).to(x.dtype)  # see `scatter`
+    return _gather(x, rows) if needs_grad(x) else x.index_select(0, rows)
+
+
+def with_zero_row(x: Tensor) -> Tensor:
+    """[V, C] followed by the zeros that the row -1 then reads."""
+    return torch.nn.functional.pad(x, (0, 0, 0, 1))
 
 
 def scatter(x: Tensor, rows: Tensor, size: int, reduce: str = "mean", backend: str = "auto") -> Tensor:
@@ -48,18 +50,9 @@ def scatter(x: Tensor, rows: Tensor, size: int, reduce: str = "mean", backend: s
     """
     if reduce not in REDUCTIONS:
         raise unknown("reduction", reduce, REDUCTIONS)
-    exact = x.to(wide(x))
     if scatter_backend(backend) == "torch_scatter" and len(x):
-        return torch_scatter().scatter(exact, rows, dim=0, dim_size=size, reduce=reduce).to(x.dtype)
-    if reduce == "max":
-        out = exact.new_full((size, x.shape[1]), -torch.inf).scatter_reduce_(
-            0, rows[:, None].expand_as(x), exact, "amax"
-        )
-        return out.masked_fill((tally(rows, size) == 0)[:, None], 0).to(x.dtype)
-    out = exact.new_zeros((size, x.shape[1]))
-    # Each device has one way to accumulate without atomics.
-    out = out.index_put_((rows,), exact, accumulate=True) if x.is_cuda else out.index_add_(0, rows, exact)
-    return (out if reduce == "sum" else out / tally(rows, size).clamp(min=1)[:, None]).to(x.dtype)
+        return torch_scatter().scatter(x.to(wide(x)), rows, dim=0, dim_size=size, reduce=reduce).to(x.dtype)
+    return _scatter(x, rows, size, reduce)
 
 
 def scatter_softmax(x: Tensor, rows: Tensor, size: int, backend: str = "auto") -> Tensor:
@@ -72,3 +65,64 @@ def scatter_softmax(x: Tensor, rows: Tensor, size: int, backend: str = "auto") -
 def tally(rows: Tensor, size: int) -> Tensor:
     """`bincount` without its read-back: int64 [N] -> int64 [size]."""
     return rows.new_zeros(size).index_add_(0, rows, torch.ones_like(rows))
+
+
+@composite(lambda *args: _Gather.apply(*args))
+def _gather(x: Tensor, rows: Tensor) -> Tensor:
+    exact = x.to(wide(x))
+    return (exact[rows] if x.is_cuda else exact.index_select(0, rows)).to(x.dtype)  # see `_reduced`
+
+
+def _reduced(x: Tensor, rows: Tensor, size: int, reduce: str) -> Tensor:
+    exact = x.to(wide(x))
+    if reduce == "max":
+        out = exact.new_full((size, x.shape[1]), -torch.inf)
+        out.scatter_reduce_(0, rows[:, None].expand_as(x), exact, "amax")
+        return out.masked_fill((tally(rows, size) == 0)[:, None], 0).to(x.dtype)
+    out = exact.new_zeros((size, x.shape[1]))
+    # Each device has one way to accumulate without atomics.
+    out = out.index_put_((rows,), exact, accumulate=True) if x.is_cuda else out.index_add_(0, rows, exact)
+    return (out if reduce == "sum" else out / tally(rows, size).clamp(min=1)[:, None]).to(x.dtype)
+
+
+_scatter = composite(lambda *args: _Scatter.apply(*args))(_reduced)
+
+
+@operator(lambda x, rows, size, reduce: x.new_empty((size, x.shape[1])))
+def _reduce_rows(x: Tensor, rows: Tensor, size: int, reduce: str) -> Tensor:
+    return _reduced(x, rows, size, reduce)
+
+
+@operator(lambda grad, x, *_: x.new_empty(x.shape))
+def _max_backward(grad: Tensor, x: Tensor, maxima: Tensor, rows: Tensor) -> Tensor:
+    """The rows that tie for a maximum share its gradient."""
+    wins = x == maxima[rows]
+    return (grad / _reduced(wins.to(grad.dtype), rows, len(grad), "sum"))[rows].where(wins, 0)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
+        ctx.rows, ctx.size = rows, x.shape[0]
+        return x.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _scatter(grad, ctx.rows, ctx.size, "sum"), None
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Tensor, size: int, reduce: str) -> Tensor:
+        out = _reduce_rows(x, rows, size, reduce)
+        ctx.rows, ctx.reduce = rows, reduce
+        ctx.save_for_backward(*((x, out) if reduce == "max" else ()))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.reduce == "max":
+            return _max_backward(grad, *ctx.saved_tensors, ctx.rows), None, None, None
+        if ctx.reduce == "mean":
+            grad = grad / tally(ctx.rows, grad.shape[0]).clamp(min=1)[:, None]
+        return gather(grad, ctx.rows), None, None, None

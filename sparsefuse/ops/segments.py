@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.ops.dispatch import autocast, operator, wide
-from sparsefuse.ops.reduce import gather, scatter_backend, tally, torch_scatter
+from sparsefuse.ops.reduce import gather, scatter, scatter_backend, tally, torch_scatter
 
 
 class Segments(NamedTuple):
@@ -19,8 +19,7 @@ class Segments(NamedTuple):
     @classmethod
     def from_offset(cls, offset: Tensor, rows: int) -> "Segments":
         """From the clouds' cumulative ends, int64 [B]."""
-        owner = torch.bucketize(torch.arange(rows, device=offset.device), offset, right=True)
-        return cls(torch.nn.functional.pad(offset, (1, 0)), owner)
+        return cls(torch.nn.functional.pad(offset, (1, 0)), _owners(offset, rows))
 
     @classmethod
     def from_owner(cls, owner: Tensor, clouds: int) -> "Segments":
@@ -29,8 +28,13 @@ class Segments(NamedTuple):
 
 
 def spans(bounds: Tensor) -> list[slice]:
-    """Each cloud's rows. This reads the bounds on the host, so only portable versions call it."""
+    """Each cloud's rows. This reads the bounds on the host, so only definitions call it."""
     return [slice(start, end) for start, end in pairwise(bounds.tolist())]
+
+
+def sizes(bounds: Tensor) -> Tensor:
+    """What each cloud's sum is divided by: its number of rows, or one if it has none."""
+    return bounds.diff().clamp(min=1)
 
 
 def segment_mean(x: Tensor, clouds: Segments, rows: Tensor | None = None, backend: str = "auto") -> Tensor:
@@ -66,14 +70,15 @@ def segment_gate(x: Tensor, logit: Tensor, clouds: Segments) -> Tensor:
     return _Mix.apply(x, None, logit.to(wide(x)), None, clouds.bounds)
 
 
+@operator(lambda offset, rows: offset.new_empty(rows, dtype=torch.int64))
+def _owners(offset: Tensor, rows: int) -> Tensor:
+    return torch.bucketize(torch.arange(rows, device=offset.device), offset, right=True)
+
+
 @operator(lambda x, rows, bounds: x.new_empty((bounds.shape[0] - 1, x.shape[1]), dtype=wide(x)))
 def _cloud_mean(x: Tensor, rows: Tensor | None, bounds: Tensor) -> Tensor:
-    if rows is None:
-        sums = [x[span].sum(0, dtype=wide(x)) for span in spans(bounds)]
-    else:
-        x = x.to(wide(x))
-        sums = [tally(rows[span], len(x)).to(x.dtype) @ x for span in spans(bounds)]
-    return torch.stack(sums) / bounds.diff().clamp(min=1)[:, None]
+    x = x if rows is None else x[rows]
+    return torch.stack([x[span].sum(0, dtype=wide(x)) for span in spans(bounds)]) / sizes(bounds)[:, None]
 
 
 @operator(lambda x, bounds: bounds.new_empty((bounds.shape[0] - 1, x.shape[1])))
@@ -81,9 +86,8 @@ def _cloud_argmax(x: Tensor, bounds: Tensor) -> Tensor:
     """The row of each column's maximum in each cloud, and row 0 for an empty one."""
     out = bounds.new_zeros((len(bounds) - 1, x.shape[1]))
     for cloud, span in enumerate(spans(bounds)):
-        if size := span.stop - span.start:  # pooling runs along the columns, several times as fast as `argmax`
-            image = x[span].contiguous()[None, None].permute(0, 3, 1, 2)
-            out[cloud] = torch.nn.functional.max_pool2d(image, (1, size), return_indices=True)[1].flatten() + span.start
+        if span.stop > span.start:
+            out[cloud] = x[span].argmax(0) + span.start
     return out
 
 
@@ -97,7 +101,7 @@ class _Mean(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, bounds, owner = ctx.saved_tensors
-        grad = grad / bounds.diff().clamp(min=1)[:, None]
+        grad = grad / sizes(bounds)[:, None]
         if rows is None:
             return grad.to(ctx.dtype).index_select(0, owner), None, None, None
         owner = owner.new_zeros(ctx.size).scatter_(0, rows, owner)
@@ -107,17 +111,12 @@ class _Mean(torch.autograd.Function):
 @operator(lambda a, *_: a.new_empty(a.shape))
 def _mix(a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor) -> Tensor:
     """No `b` stands for zeros."""
-    if b is None:
-        out = a.new_zeros(a.shape)
-    else:
-        out = b.clone(memory_format=torch.contiguous_format) if rows is None else b.index_select(0, rows)
-    for span, weight in zip(spans(bounds), share.to(a.dtype), strict=True):
-        out[span].lerp_(a[span], weight)
-    return out
+    weight = share.repeat_interleave(bounds.diff(), 0)
+    return (weight * a + (0 if b is None else (1 - weight) * (b if rows is None else b[rows]))).to(a.dtype)
 
 
 def _allocate_gradients(grad: Tensor, out: Tensor, b: Tensor | None, share: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return out.new_empty(out.shape), share.new_zeros(0 if b is None else b.shape), share.new_empty(share.shape)
+    return out.new_empty(out.shape), out.new_empty(0 if b is None else b.shape), share.new_empty(share.shape)
 
 
 @operator(_allocate_gradients)
@@ -125,15 +124,13 @@ def _mix_backward(
     grad: Tensor, out: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `a` and `b`, and each cloud's `Σ grad·(out − b)`."""
-    grad_a, grad_b, moment = _allocate_gradients(grad, out, b, share)
-    rows = torch.arange(len(out), device=out.device) if rows is None else rows
-    for cloud, span in enumerate(spans(bounds)):
-        gap = out[span].neg() if b is None else b.index_select(0, rows[span]).sub_(out[span])
-        moment[cloud] = -gap.mul_(grad[span]).sum(0, dtype=share.dtype)
-        torch.mul(grad[span], share[cloud].to(out.dtype), out=grad_a[span])
-        if b is not None:
-            grad_b.index_add_(0, rows[span], grad[span] * (1 - share[cloud]))
-    return grad_a, grad_b, moment
+    weight = share.repeat_interleave(bounds.diff(), 0)
+    gap, grad_b = out.to(share.dtype), out.new_empty(0)
+    if b is not None:
+        rows = torch.arange(len(out), device=out.device) if rows is None else rows
+        gap, grad_b = gap - b[rows], scatter(grad * (1 - weight), rows, len(b), "sum").to(out.dtype)
+    moment = torch.stack([(grad[span] * gap[span]).sum(0) for span in spans(bounds)])
+    return (grad * weight).to(out.dtype), grad_b, moment
 
 
 class _Mix(torch.autograd.Function):
@@ -150,4 +147,4 @@ class _Mix(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         out, b, share, rows, bounds = ctx.saved_tensors
         grad_a, grad_b, moment = _mix_backward(grad, out, b, share, rows, bounds)
-        return grad_a, None if b is None else grad_b.to(grad.dtype), moment * (1 - share), None, None
+        return grad_a, None if b is None else grad_b, moment * (1 - share), None, None

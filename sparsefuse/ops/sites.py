@@ -3,13 +3,12 @@
 from functools import cached_property
 from itertools import product
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import operator, uses_kernels
-from sparsefuse.ops.keys import MAX_CELLS, Box, close_gaps, constant, distinct
+from sparsefuse.ops.dispatch import operator
+from sparsefuse.ops.keys import MAX_CELLS, Box, close_gaps, constant, distinct, sort_keys
 from sparsefuse.ops.window import Window
 
 # Rows are looked up in a dense table while the box has at most this many cells for each site, and searched otherwise.
@@ -45,8 +44,8 @@ class Sites:
                 rows = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
                 self._index = rows.new_full((self.box.cells,), -1).scatter_(0, keys, rows), None
             else:
-                keys, rows = keys.sort()
-                self._index = rows.int(), keys
+                keys, rows = sort_keys(keys, self.box.bits)
+                self._index = rows, keys
         return self._index
 
     @cached_property
@@ -84,7 +83,9 @@ class Sites:
     def _find(self, outputs: "Sites", window: Window) -> Tensor:
         first = [-self.box.low[0], *(-low - pad for low, pad in zip(self.box.low[1:], window.padding, strict=True))]
         shape = [*window.kernel, *window.stride, *window.dilation]
-        return _find_rows(outputs.coords, outputs.used, *self.index, first, self.box.shape, shape)
+        rows, keys = self.index
+        order = rows if outputs is self and keys is not None else None
+        return _find_rows(outputs.coords, outputs.used, rows, keys, order, first, self.box.shape, shape)
 
     def has_repeats(self) -> bool:
         if self.box.cells > MAX_CELLS:
@@ -96,17 +97,13 @@ class Sites:
         """The distinct `floor(c / stride)`: MinkowskiEngine's rule."""
         steps = [1, *stride]
         low, high = ([end // step for end, step in zip(ends, steps, strict=True)] for ends in self.box.ends)
-        cells = self.real.div(constant(steps, self.coords), rounding_mode="floor")
-        return self._distinct(cells, Box.between(low, high))
+        return self._distinct(_floor_cells(self.real, steps), Box.between(low, high))
 
     def touched(self, window: Window) -> "Sites":
         """Every output whose window holds a site: spconv's rule, with no bound on any side."""
         cells = self.real.long()
-        for axis, (size, stride, padding, dilation) in enumerate(zip(*window, strict=True), 1):
-            reached = cells[:, axis, None] + padding - dilation * torch.arange(size, device=cells.device)
-            rows, offsets = (reached % stride == 0).nonzero(as_tuple=True)
-            cells = cells[rows]
-            cells[:, axis] = reached[rows, offsets] // stride
+        for axis, along in enumerate(zip(*window, strict=True), 1):
+            cells = _touched_along(cells, axis, *along)
             sites = self._distinct(cells, Box.around(cells))
             cells = sites.coords.long()
         return sites
@@ -123,38 +120,44 @@ class Sites:
         return Sites(distinct(cells, box)[0].to(torch.int32 if narrow else torch.int64), box if len(cells) else None)
 
 
-def _allocate_table(coords: Tensor, *rest: Any) -> Tensor:
-    """A kernel reads a table row by row, and the portable versions offset by offset."""
-    shape = coords.shape[0], prod(rest[-1][:3])
-    if uses_kernels(coords):
-        return coords.new_empty(shape, dtype=torch.int32)
-    return coords.new_empty(shape[::-1], dtype=torch.int32).T
+@operator(lambda coords, steps: coords.new_empty(coords.shape))
+def _floor_cells(coords: Tensor, steps: list[int]) -> Tensor:
+    return coords.div(constant(steps, coords), rounding_mode="floor").to(coords.dtype)
 
 
-@operator(_allocate_table)
+@operator(None)
+def _touched_along(coords: Tensor, axis: int, size: int, stride: int, padding: int, dilation: int) -> Tensor:
+    """int64 [V, 4], once for each output along that axis whose window holds it, and with that output's place."""
+    reached = coords[:, axis, None] + padding - dilation * torch.arange(size, device=coords.device)
+    rows, offsets = (reached % stride == 0).nonzero(as_tuple=True)
+    cells = coords[rows]
+    cells[:, axis] = reached[rows, offsets] // stride
+    return cells
+
+
+@operator(lambda coords, *rest: coords.new_empty((coords.shape[0], prod(rest[-1][:3])), dtype=torch.int32))
 def _find_rows(
     coords: Tensor,
     used: Tensor | None,
     rows: Tensor,
     keys: Tensor | None,
+    order: Tensor | None,
     first: list[int],
     shape: list[int],
     window: list[int],
 ) -> Tensor:
-    """`first` is where output 0's first offset lies in the box of `shape`; `window` is kernel, stride and dilation."""
-    kernel, stride, dilation = [1, *window[:3]], [1, *window[3:6]], [1, *window[6:]]
-    wanted = coords.new_zeros((1, len(coords)), dtype=torch.int64)  # [offsets so far, V], negative once outside
+    """`first` is where output 0's first offset lies in the box of `shape`; `window` is kernel, stride and dilation.
+
+    `order` sorts the outputs, if that is known. It changes no result.
+    """
+    stride, corner, sizes = constant([[1, *window[3:6]], first, shape], coords)
+    offsets = constant([[0, *offset] for offset in product(*map(range, window[:3]))], coords)
+    place = (coords * stride + corner)[:, None] + offsets * constant([0, *window[6:]], coords)  # [V, K, 4]
+    inside = ((place >= 0) & (place < sizes)).all(2)
     if used is not None:
-        wanted[:, int(used) :] = -MAX_CELLS
-    for axis, column in enumerate(coords.T.long().contiguous()):
-        offsets = torch.arange(kernel[axis], device=coords.device) * dilation[axis] + first[axis]
-        place = column * stride[axis] + offsets[:, None]
-        part = torch.where((place >= 0) & (place < shape[axis]), place * prod(shape[axis + 1 :]), -MAX_CELLS)
-        wanted = (wanted.clamp_(min=-MAX_CELLS)[:, None] + part).flatten(0, 1)
+        inside[int(used) :] = False
+    wanted = Box([0] * 4, shape).keys(place.where(inside[..., None], 0).flatten(0, 1)).view(inside.shape)
     if keys is None:
-        outside = wanted < 0
-        found = rows.index_select(0, wanted.clamp_(min=0).flatten()).view(wanted.shape)
-    else:
-        place = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
-        found, outside = rows.take(place), keys.take(place) != wanted
-    return found.masked_fill_(outside, -1).T
+        return rows[wanted].where(inside, -1)
+    found = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
+    return rows[found].where(inside & (keys[found] == wanted), -1)

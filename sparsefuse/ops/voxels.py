@@ -1,14 +1,16 @@
-"""PVC's normalisation and voxelization (eq. 1-2), with shapes that do not depend on the coordinates."""
+"""The cells that points lie in: PVC's normalised lattice (eq. 1-2), or cubes of one size."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import operator, uses_kernels, wide
+from sparsefuse.ops.dispatch import can_read_back, operator, wide
+from sparsefuse.ops.keys import MAX_COORDINATE
 from sparsefuse.ops.segments import Segments, spans
 
 FLAT = 1e-6  # an axis shorter than this, as a share of the longest, has one cell
+NUDGE = 1e-4  # of a cube. Scans are rounded to millimetres, so many points lie on a border; rounding must not decide.
 
 
 class Normalized(NamedTuple):
@@ -28,6 +30,8 @@ class Voxelized(NamedTuple):
 
 def cloud_corners(coord: Tensor, clouds: Segments) -> Tensor:
     """The lowest and highest coordinates of each cloud, zeros for an empty one: [N, 3] -> [2, B, 3]."""
+    if coord.dtype not in (torch.float32, torch.float64):
+        return cloud_corners(coord.float(), clouds).to(coord.dtype)
     return _corners(coord.new_empty(0, dtype=torch.float32), coord, clouds.bounds)
 
 
@@ -40,9 +44,25 @@ def normalize(coord: Tensor, clouds: Segments, dtype: torch.dtype = torch.float3
 def voxelize(unit: Normalized, clouds: Segments, size: int) -> Voxelized:
     """Cuts each cloud's bounding box into `size` cells along every axis. The farthest point is in the last cell."""
     rows, coords, centres, lookup, used = _occupied_cells(*unit, clouds.owner, size)
-    if not (uses_kernels(unit.coord) or torch.compiler.is_compiling()):
+    if can_read_back(used):
         coords, centres = coords[: int(used)], centres[: int(used)]
     return Voxelized(rows, coords, centres, lookup, used)
+
+
+def cube_cells(coord: Tensor, clouds: Segments, size: float) -> tuple[Tensor, Tensor]:
+    """Each point's cube from its cloud's lowest corner, int64 [N, 4], and its place in there from 0 to 1, [N, 3]."""
+    coord = coord.detach().to(wide(coord))
+    return _cube_cells(coord.new_empty(0, dtype=torch.float32), coord, cloud_corners(coord, clouds)[0], clouds.owner, size)
+
+
+def _allocate_cubes(like: Tensor, coord: Tensor, low: Tensor, owner: Tensor, size: float) -> tuple[Tensor, Tensor]:
+    return owner.new_empty((coord.shape[0], 4)), coord.new_empty(coord.shape, dtype=torch.float64)
+
+
+@operator(_allocate_cubes)
+def _cube_cells(like: Tensor, coord: Tensor, low: Tensor, owner: Tensor, size: float) -> tuple[Tensor, Tensor]:
+    place = ((coord.double() - low[owner]) / size + NUDGE).clamp_(max=2 * MAX_COORDINATE)
+    return torch.cat([owner[:, None], place.long()], 1), place.frac()
 
 
 @operator(lambda _, coord, bounds: coord.new_empty((2, bounds.shape[0] - 1, 3)))
@@ -51,7 +71,7 @@ def _corners(like: Tensor, coord: Tensor, bounds: Tensor) -> Tensor:
     corners = coord.new_zeros((2, len(bounds) - 1, 3))
     for cloud, span in enumerate(spans(bounds)):
         if span.stop > span.start:
-            corners[:, cloud] = torch.stack(coord[span].T.contiguous().aminmax(dim=1))
+            corners[:, cloud] = torch.stack(coord[span].aminmax(dim=0))
     return corners
 
 

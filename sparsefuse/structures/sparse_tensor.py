@@ -8,12 +8,12 @@ from torch import Tensor
 
 from sparsefuse import ops
 from sparsefuse.errors import InputError, require_positive
-from sparsefuse.ops.keys import MAX_COORDINATE, Box, distinct
+from sparsefuse.ops.keys import Box, distinct
+from sparsefuse.ops.voxels import cube_cells
 from sparsefuse.structures.grid import Grid
 from sparsefuse.structures.points import Points
 
 _MAX_DENSE = 1 << 33  # elements
-_NUDGE = 1e-4  # of a cell. Scans are rounded to millimetres, so many points lie on a border; rounding must not decide.
 
 
 class SparseTensor:
@@ -102,13 +102,10 @@ class SparseTensor:
 def cubes(points: Points, size: float) -> tuple[Grid, Tensor, Tensor]:
     """The cubes that hold points, each point's cube, int64 [N], and its place in there from 0 to 1, float64 [N, 3]."""
     require_positive(voxel_size=size)
-    clouds, coord = points.clouds, points.coord.detach().double()
-    low = ops.cloud_corners(coord, clouds)[0]
-    place = ((coord - low.index_select(0, clouds.owner)) / size + _NUDGE).clamp_(max=2 * MAX_COORDINATE)
-    cells = torch.cat([clouds.owner[:, None], place.long()], 1)
+    cells, place = cube_cells(points.coord, points.clouds, size)
     box = Box.around(cells)
-    coords, rows = distinct(cells.int() if max(box.shape) < 2**31 else cells, box)
-    return Grid(ops.Sites(coords, box), ordered=True), rows, place.frac_()
+    coords, rows = distinct(cells, box)
+    return Grid(ops.Sites(coords.int() if max(box.shape) < 2**31 else coords, box), ordered=True), rows, place
 
 
 def _checked(coords: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import sparsefuse as sf
 from sparsefuse.inference import graphs
 from sparsefuse.models import PVCSegmenter, SparseUNet
 from sparsefuse.training.losses import CrossEntropy
-from tests.conftest import HAS_GPU, require, use_kernels_on_cpu
+from tests.conftest import HAS_GPU, require, use_backend
 from tests.oracles import close, random_points, unsettle
 
 MODELS = {
@@ -67,7 +67,7 @@ def test_the_kernel_path_never_waits_for_the_host(monkeypatch, options):
     require("triton")
     model = PVCSegmenter(3, 13, 0.25, **options)
     folded = sf.optimize(model).model
-    use_kernels_on_cpu(monkeypatch)
+    use_backend(monkeypatch, "triton")
     kernel_type = type(import_module("sparsefuse.ops.kernels.common").load_tile)
     monkeypatch.setattr(kernel_type, "__getitem__", lambda *_: lambda *args, **kwargs: None)
     with FakeTensorMode(allow_non_fake_inputs=True), NoHostData():

@@ -18,7 +18,7 @@ import sparsefuse as sf
 from sparsefuse import ops
 from sparsefuse.models import APCFClassifier, PVCSegmenter
 from sparsefuse.ops import kernels
-from tests.conftest import use_kernels_on_cpu
+from tests.conftest import use_backend
 from tests.oracles import random_coords, random_points
 
 
@@ -69,8 +69,7 @@ def compile_only(capability):
         kernel = run(function, *args, warmup=True, **kwargs)
         built[kernel.hash] = f"{function.__module__}.{function.__name__}", kernel
 
-    import_module("sparsefuse.inference")
-    use_kernels_on_cpu(patch)
+    use_backend(patch, "triton")
     patch.setattr(triton.JITFunction, "run", build)
     patch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     patch.setattr(torch, "empty_like", torch.zeros_like)

@@ -8,7 +8,6 @@ from sparsefuse import ops
 from tests.oracles import close, exact, same_gradients
 
 SIZES = [150, 0, 1, 37]
-dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 
 
 def clouds(device, sizes=SIZES):
@@ -24,7 +23,6 @@ def voxel_rows(device):
     return clouds(device).owner * 3 + torch.randint(3, (sum(SIZES),), device=device)
 
 
-@dtypes
 @pytest.mark.parametrize("gathered", [False, True])
 def test_segment_mean(path, dtype, gathered):
     rows = voxel_rows(path) if gathered else None
@@ -36,7 +34,6 @@ def test_segment_mean(path, dtype, gathered):
     same_gradients(ops.segment_mean(x, clouds(path), rows), [x], expected, [y])
 
 
-@dtypes
 @pytest.mark.parametrize("gathered", [False, True])
 def test_segment_mix(path, dtype, gathered):
     rows = voxel_rows(path) if gathered else None
@@ -55,7 +52,6 @@ def test_segments_wider_and_longer_than_one_tile(path):
     same_gradients(out, inputs, torch.lerp(y, x, weight.sigmoid()).mean(0, keepdim=True), theirs)
 
 
-@dtypes
 @pytest.mark.parametrize("widths", [(70,), (9, 20)], ids=str)
 def test_segment_gram(path, dtype, widths):
     inputs = leaves(path, dtype, *((188, width) for width in widths))
@@ -66,7 +62,6 @@ def test_segment_gram(path, dtype, widths):
     same_gradients(out, inputs, torch.stack([x.T @ y / max(1, len(x)) for x, y in pairs]), theirs)
 
 
-@dtypes
 def test_segment_linear(path, dtype):
     inputs = leaves(path, dtype, (188, 70), (4, 13, 70))
     x, weight = theirs = exact(*inputs)
@@ -81,7 +76,6 @@ def test_a_million_halves_are_summed_in_float32(device):
     close(ops.scatter(x, whole.owner, 1), torch.tensor([[300.0]]), 2e-2)
 
 
-@dtypes
 @pytest.mark.parametrize(("channels", "k"), [(3, 32), (70, 5)])
 def test_attentive_aggregate(path, dtype, channels, k):
     inputs = leaves(path, dtype, (40, channels), (40, channels), (channels, 3))

@@ -17,8 +17,7 @@ def clouds_of(points):
 
 
 def test_farthest_points(path, monkeypatch):
-    monkeypatch.setattr("sparsefuse.ops.sampling._GROUP", 256)
-    if ops.dispatch.uses_kernels(torch.zeros(1, device=path)):  # so that the last cloud spills out of the registers
+    if ops.dispatch.backend(torch.zeros(1, device=path)) == "triton":  # so that the last cloud spills out of the registers
         monkeypatch.setattr("sparsefuse.ops.kernels.sampling.HELD", 64)
         monkeypatch.setattr("sparsefuse.ops.kernels.sampling._STREAMED", 32)
     points = random_points([*SIZES, 100, 90, 128], device=path)
@@ -59,7 +58,6 @@ def test_density_stays_within_its_cloud(path):
     assert ours.tolist() == [10] * 10 + [40] * 40
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_interpolation(path, dtype):
     points = random_points(SIZES, 37, path)
     fine = PointTensor.from_points(points).sites
@@ -77,9 +75,7 @@ def test_interpolation(path, dtype):
 
 
 @pytest.mark.parametrize(("k", "filters", "channels"), [(5, 3, 7), (40, 32, 70)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_weighted_aggregate(path, dtype, k, filters, channels, monkeypatch):
-    monkeypatch.setattr("sparsefuse.ops.weighted._CHUNK", 4 * k * channels)
+def test_weighted_aggregate(path, dtype, k, filters, channels):
     rows = torch.randint(-1, 20, (9, k), dtype=torch.int32)
     feat, weights = (torch.randn(shape).to(path, dtype).requires_grad_() for shape in ((20, channels), (9, k, filters)))
     f, w = exact(feat, weights)

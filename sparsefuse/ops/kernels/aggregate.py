@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import PROGRAMS, add_tile, cdiv, load_tile, power_of_two, store_row
+from sparsefuse.ops.kernels.common import PROGRAMS, add_tile, cdiv, load_tile, power_of_two, store_row, summed_into
 
 
 def _launch(feat: Tensor, neighbors: Tensor, most: int) -> tuple[tuple[int, int], dict[str, int]]:
@@ -30,9 +30,10 @@ def aggregate_backward(
     grad_feat, grad_score, grad_position = out
     grid, sizes = _launch(feat, neighbors, 8 * PROGRAMS)
     parts = grad_position.new_empty((grid[0], 3, feat.shape[1]))
-    _backward_kernel[grid](
-        grad_feat, grad_score, parts, grad, feat, score, position, coord, centres, neighbors, len(neighbors), **sizes
-    )
+    with summed_into(grad_feat) as for_feat, summed_into(grad_score) as for_score:
+        _backward_kernel[grid](
+            for_feat, for_score, parts, grad, feat, score, position, coord, centres, neighbors, len(neighbors), **sizes
+        )
     torch.sum(parts.mT, 0, out=grad_position)
 
 

@@ -1,5 +1,8 @@
 """Pieces that several kernels share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import triton
 import triton.language as tl
@@ -37,6 +40,15 @@ def dot_precision(x: Tensor) -> str:
     matmul = torch.backends.cuda.matmul
     allowed = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
     return "tf32" if allowed or x.dtype != torch.float32 else "ieee"
+
+
+@contextmanager
+def summed_into(out: Tensor) -> Iterator[Tensor]:
+    """float32 zeros for a kernel to add to atomically, which then become `out`."""
+    total = out.zero_() if out.dtype == torch.float32 else out.new_zeros(out.shape, dtype=torch.float32)
+    yield total
+    if total is not out:
+        out.copy_(total)
 
 
 @triton.jit

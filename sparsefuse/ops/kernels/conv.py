@@ -8,14 +8,16 @@ from torch import Tensor
 from sparsefuse.ops import tables
 from sparsefuse.ops.kernels.common import PROGRAMS, cdiv, dot_precision, load_row, load_tile, splits, store_tile, tile
 from sparsefuse.ops.kernels.tables import present
+from sparsefuse.ops.packing import contiguous_as, packed
 
 _MASK_BITS = tl.constexpr(tables.MASK_BITS)
 
 
 def convolve(
     out: Tensor, feat: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None,
-    table: Tensor, order: Tensor | None, _pairs: Tensor | None, _starts: Tensor | None, relu: bool,
+    table: Tensor, order: Tensor | None, relu: bool, mirrored: bool,
 ) -> None:  # fmt: skip
+    weight = packed(contiguous_as, weight.flip(0) if mirrored else weight, feat.dtype)
     (k, d, c), voxels = weight.shape, len(out)
     narrow = 128 // feat.element_size()
     # A large, wide layer is bound by the traffic from L2, which bigger tiles cut. A small one needs many tiles.
@@ -36,30 +38,18 @@ def convolve(
         )
 
 
-def convolve_backward(
-    out: tuple[Tensor, Tensor], grad: Tensor, feat: Tensor, weight: Tensor, reverse: Tensor, order: Tensor | None,
-    pairs: Tensor, starts: Tensor, mirrored: bool, for_feat: bool, for_weight: bool,
-) -> None:  # fmt: skip
-    if for_feat:
-        weight = (weight.flip(0) if mirrored else weight).mT.contiguous()
-        convolve(out[0], grad, weight, None, None, reverse, order, None, None, False)
-    if for_weight:
-        _weight_gradient(out[1], feat, grad, pairs, starts)
-
-
-def _weight_gradient(out: Tensor, feat: Tensor, grad: Tensor, pairs: Tensor, starts: Tensor) -> None:
+def weight_gradient(out: Tensor, grad: Tensor, feat: Tensor, _weight: Tensor, pairs: Tensor, starts: Tensor) -> None:
     k, d, c = out.shape
     largest = 256 // feat.element_size()
     down, across = tile(d, largest), tile(c, largest)
     tiles = cdiv(d, down) * cdiv(c, across)
     split = max(1, min(2 * PROGRAMS // (k * tiles), len(grad) // 512))
-    parts = out if split == 1 else out.new_empty((split, k, d, c))
+    parts = out.new_empty((split, k, d, c))
     _weight_kernel[tiles, split, k](
         parts, feat, grad, pairs, starts, pairs.shape[1], c, d, dot_precision(feat), down, across, ROWS=64,
         num_warps=8 if down * across > 8192 else 4, num_stages=3,
     )  # fmt: skip
-    if split > 1:
-        torch.sum(parts, 0, out=out)
+    torch.sum(parts, 0, out=out)  # which also lays it out as the weight lies
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsefuse.ops.kernels.common import cdiv, cloud_rows, dot_precision, load_tile, splits, store_tile, strides, tile
+from sparsefuse.ops.packing import contiguous_as
 
 
 def cloud_gram(out: Tensor, x: Tensor, y: Tensor, bounds: Tensor, mean: bool) -> None:
@@ -27,7 +28,7 @@ def cloud_linear(out: Tensor, x: Tensor, weight: Tensor, bounds: Tensor, mean: b
     clouds, d, c = weight.shape
     across, inner = tile(d, 256 // x.element_size()), tile(c, 128 // x.element_size())
     _linear_kernel[cdiv(d, across), strides(len(x), 128, max(64, 512 // clouds)), clouds](
-        out, x, weight.to(x.dtype), bounds, c, d, mean, dot_precision(x), across, inner,
+        out, x, contiguous_as(weight, x.dtype), bounds, c, d, mean, dot_precision(x), across, inner,
         ROWS=128, num_warps=8 if across > 64 else 4, num_stages=3 if c > inner else 2,
     )  # fmt: skip
 

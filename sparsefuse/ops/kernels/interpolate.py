@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import add_tile, cdiv, load_tile, store_tile, tile
+from sparsefuse.ops.kernels.common import add_tile, cdiv, load_tile, store_tile, summed_into, tile
 
 _ROWS = 32
 
@@ -22,7 +22,8 @@ def interpolate(out: Tensor, feat: Tensor, rows: Tensor, weights: Tensor) -> Non
 
 def interpolate_backward(out: Tensor, grad: Tensor, rows: Tensor, weights: Tensor, size: int) -> None:
     grid, sizes = _launch(rows, grad.shape[1])
-    _backward_kernel[grid](out, grad, rows, weights, len(rows), **sizes)
+    with summed_into(out) as total:
+        _backward_kernel[grid](total, grad, rows, weights, len(rows), **sizes)
 
 
 @triton.jit

@@ -12,14 +12,17 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsefuse.ops.kernels.common import cdiv, cloud_rows, power_of_two
+from sparsefuse.ops.segments import Segments
+from sparsefuse.ops.voxels import normalize
 
 _BLOCK = 256
 _FAR = tl.constexpr(0x7F800000)  # the bits of +infinity
 
 
-def spatial_order(out: Tensor, coord: Tensor, owner: Tensor, clouds: int) -> None:
+def spatial_order(out: Tensor, coord: Tensor, owner: Tensor, bounds: Tensor, unit: bool) -> None:
+    coord = coord if unit else normalize(coord, Segments(bounds, owner)).coord
     keys = torch.empty_like(owner, dtype=torch.int32)  # half the passes of an int64 radix sort
-    bits = min(10, (31 - clouds.bit_length()) // 3)
+    bits = min(10, (31 - (len(bounds) - 1).bit_length()) // 3)
     _morton_kernel[(cdiv(len(coord), _BLOCK),)](keys, coord, owner, len(coord), bits, _BLOCK)
     torch.sort(keys, stable=True, out=(torch.empty_like(keys), out))
 

@@ -29,9 +29,10 @@ def batch_norm(
 
 
 def batch_norm_backward(
-    out: tuple[Tensor, ...], grad: Tensor, x: Tensor, _: Tensor | None, relu: bool, weight: Tensor, bias: Tensor,
-    used: Tensor | None, mean: Tensor, rstd: Tensor,
+    out: tuple[Tensor, ...], grad: Tensor, x: Tensor, relu: bool, weight: Tensor, bias: Tensor,
+    used: Tensor | None, mean: Tensor, rstd: Tensor, is_frozen: bool,
 ) -> None:  # fmt: skip
+    assert not is_frozen, "torch differentiates a frozen norm on a GPU"
     grid, parts, sizes = _launch(x)
     inputs = parts, grad, x, weight, bias, mean, rstd, used, len(x), relu
     _gradient_sums_kernel[grid](*inputs, **sizes)

@@ -14,6 +14,7 @@ from sparsefuse.ops.kernels.common import (
     store_row,
     store_tile,
     strides,
+    summed_into,
     tile,
 )
 
@@ -54,7 +55,8 @@ def mix_backward(
     grad_a, grad_b, moment = out
     grid, sizes = _launch(mixed, len(mixed), bounds)
     parts = share.new_empty((*grid[:2], mixed.shape[1]))
-    _mix_backward_kernel[grid](grad_a, grad_b, parts, grad, mixed, b, share, rows, bounds, **sizes)
+    with summed_into(grad_b) as for_b:
+        _mix_backward_kernel[grid](grad_a, for_b, parts, grad, mixed, b, share, rows, bounds, **sizes)
     torch.sum(parts, 1, out=moment)
 
 

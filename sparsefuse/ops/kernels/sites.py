@@ -10,7 +10,7 @@ _BLOCK = 256
 
 
 def find_rows(
-    out: Tensor, coords: Tensor, used: Tensor | None, rows: Tensor, keys: Tensor | None,
+    out: Tensor, coords: Tensor, used: Tensor | None, rows: Tensor, keys: Tensor | None, _order: Tensor | None,
     first: list[int], shape: list[int], window: list[int],
 ) -> None:  # fmt: skip
     _find_kernel[(cdiv(len(coords) * window[0] * window[1], _BLOCK),)](

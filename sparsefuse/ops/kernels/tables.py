@@ -17,8 +17,10 @@ def list_pairs(out: tuple[Tensor, Tensor], table: Tensor) -> None:
     _pairs_kernel[cdiv(voxels, _BLOCK), k](pairs, starts.zero_(), table, rank, voxels, k, _BLOCK)
 
 
-def offset_masks(out: Tensor, table: Tensor) -> None:
-    _masks_kernel[(cdiv(len(table), _BLOCK),)](out, table, len(table), table.shape[1], _BLOCK)
+def row_order(out: Tensor, table: Tensor) -> None:
+    masks = table.new_empty(len(table))
+    _masks_kernel[(cdiv(len(table), _BLOCK),)](masks, table, len(table), table.shape[1], _BLOCK)
+    torch.sort(masks, stable=True, out=(torch.empty_like(masks), out))
 
 
 @triton.jit(do_not_specialize=["voxels"])

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import add_tile, dot_precision, load_tile, store_tile, tile
+from sparsefuse.ops.kernels.common import add_tile, dot_precision, load_tile, store_tile, summed_into, tile
 
 
 def _sizes(feat: Tensor, weights: Tensor) -> dict[str, Any]:
@@ -22,7 +22,8 @@ def weighted(out: Tensor, feat: Tensor, rows: Tensor, weights: Tensor) -> None:
 
 
 def weighted_backward(out: tuple[Tensor, Tensor], grad: Tensor, feat: Tensor, rows: Tensor, weights: Tensor) -> None:
-    _backward_kernel[(len(rows),)](*out, grad, feat, rows, weights, **_sizes(feat, weights))
+    with summed_into(out[0]) as grad_feat:
+        _backward_kernel[(len(rows),)](grad_feat, out[1], grad, feat, rows, weights, **_sizes(feat, weights))
 
 
 @triton.jit

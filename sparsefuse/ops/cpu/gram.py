@@ -1,0 +1,16 @@
+"""Matrix products taken cloud by cloud."""
+
+from torch import Tensor
+
+from sparsefuse.ops.cpu.matmul import multiply, outer_sums
+from sparsefuse.ops.segments import sizes
+
+
+def cloud_gram(out: Tensor, x: Tensor, y: Tensor, bounds: Tensor, mean: bool) -> None:
+    outer_sums(out, x, y, bounds)
+    if mean:
+        out.div_(sizes(bounds)[:, None, None])
+
+
+def cloud_linear(out: Tensor, x: Tensor, weight: Tensor, bounds: Tensor, mean: bool) -> None:
+    multiply(out, x, weight / sizes(bounds)[:, None, None] if mean else weight, bounds=bounds)

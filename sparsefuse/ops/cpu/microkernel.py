@@ -1,0 +1,85 @@
+"""The inner loop of every matrix product: a block of sums that stays in registers, as vector IR."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from sparsefuse.ops.cpu.simd import FLOATS, I32, I64, LANES, REGISTERS, WORDS, broadcast, call, multiply_add, smaller
+
+# The rows of a block, by how many vectors wide it is. Its sums, one row of `b` and one value of `a` fill the registers.
+_BLOCK_ROWS = {1: 8, 2: 8, 3: 8, 4: 6} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4}
+PANEL_VECTORS = max(_BLOCK_ROWS)
+
+
+@intrinsic
+def add_products(typing, out, out_rows, a, a_rows, rows, a_step, b, b_step, depth, vectors, ahead, lines):
+    """`out[out_rows[r]:] += Σ_i a[a_rows[r] + i·a_step]·b[i·b_step:]`, for `r < rows` and `i < depth`.
+
+    The slices are `vectors·LANES` wide, and no two rows of `out` may be the same. If `a` points to int32, each of
+    its words and of `b`'s holds two bfloat16 values that follow each other along `i`. Between its blocks it
+    prefetches the first `lines` addresses of `ahead`, so that memory works while it multiplies.
+    """
+
+    def generate(context, builder, signature, values):
+        *operands, vectors, ahead, lines = values
+        rows, done = operands[4], builder.append_basic_block()
+        lines_per_row = builder.sdiv(builder.add(lines, rows), call(builder, "llvm.smax.i64", I64, rows, I64(1)))
+        switch = builder.switch(vectors, done)
+        for width, height in _BLOCK_ROWS.items():
+            switch.add_case(I64(width), case := builder.append_basic_block())
+            builder.position_at_end(case)
+            with cgutils.for_range_slice(builder, I64(0), rows, I64(height)) as (first, _):
+                start, stop = (builder.mul(builder.add(first, I64(row)), lines_per_row) for row in (0, height))
+                _prefetch(builder, ahead, start, smaller(builder, stop, lines))
+                _block(builder, first, height, width, *operands)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    size = types.intp
+    return types.void(out, out_rows, a, a_rows, size, size, b, size, size, size, ahead, size), generate
+
+
+def _prefetch(builder: ir.IRBuilder, addresses: ir.Value, start: ir.Value, stop: ir.Value) -> None:
+    with cgutils.for_range_slice(builder, start, stop, I64(1)) as (line, _):
+        place = builder.inttoptr(builder.load(builder.gep(addresses, [line])), cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))  # to read data, into L2
+
+
+def _block(builder: ir.IRBuilder, first: ir.Value, height: int, width: int, *values: Any) -> None:
+    """A last block that is not full repeats its last row. All sums are read before any is written, so that is safe."""
+    out, out_rows, a, a_rows, rows, a_step, b, b_step, depth = values
+
+    def row_starts(base: ir.Value, offsets: ir.Value) -> list[ir.Value]:
+        last = builder.sub(rows, I64(1))
+        numbers = [smaller(builder, builder.add(first, I64(row)), last) for row in range(height)]
+        return [builder.gep(base, [builder.load(builder.gep(offsets, [number]))]) for number in numbers]
+
+    def vectors_at(start: ir.Value) -> list[ir.Value]:
+        return [builder.bitcast(builder.gep(start, [I64(n * LANES)]), FLOATS.as_pointer()) for n in range(width)]
+
+    sources = row_starts(a, a_rows)
+    sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(width)] for _ in range(height)]
+    with cgutils.for_range(builder, depth) as loop:
+        factors = [builder.load(place, align=4) for place in vectors_at(builder.gep(b, [builder.mul(loop.index, b_step)]))]
+        along = builder.mul(loop.index, a_step)
+        for source, line in zip(sources, sums, strict=True):
+            value = broadcast(builder, builder.load(builder.gep(source, [along])))
+            for factor, total in zip(factors, line, strict=True):
+                builder.store(_product_added(builder, value, factor, builder.load(total)), total)
+
+    results = [
+        (builder.fadd(builder.load(place, align=4), builder.load(total)), place)
+        for start, line in zip(row_starts(out, out_rows), sums, strict=True)
+        for place, total in zip(vectors_at(start), line, strict=True)
+    ]
+    for result, place in results:
+        builder.store(result, place, align=4)
+
+
+def _product_added(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+    if a.type == FLOATS:
+        return multiply_add(builder, a, b, total)
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, a, builder.bitcast(b, WORDS))

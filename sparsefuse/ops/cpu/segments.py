@@ -1,0 +1,137 @@
+"""Reductions and blends over clouds. A task takes one part of a cloud, cut by that cloud's own size."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsefuse.ops.cpu.groups import check_rows, group, reduce_groups
+from sparsefuse.ops.cpu.runtime import Kernel, helper, or_empty
+from sparsefuse.ops.cpu.simd import LANES, at, fma, lane_bits, load, maximum, store, whole_vectors
+from sparsefuse.ops.segments import sizes
+
+_PARTS, _LEAST_ROWS = 32, 512
+
+
+def owners(out: Tensor, offset: Tensor, _rows: int) -> None:
+    _owners_kernel.serial(out, offset)
+
+
+def cloud_mean(out: Tensor, x: Tensor, rows: Tensor | None, bounds: Tensor) -> None:
+    parts = _partial_sums(out)
+    _sum_kernel[len(parts), 1](parts, x, _sources(rows, x, bounds), bounds)
+    torch.div(_totals(parts)[:, : x.shape[1]], sizes(bounds)[:, None], out=out)
+
+
+def cloud_argmax(out: Tensor, x: Tensor, bounds: Tensor) -> None:
+    _sources(None, x, bounds)
+    _argmax_kernel[len(out), 1](out.zero_(), torch.full(out.shape, -torch.inf, dtype=torch.float32), x, bounds)
+
+
+def mix(out: Tensor, a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor) -> None:
+    if share.shape != (len(bounds) - 1, a.shape[1]) or (b is not None and b.shape[1] != a.shape[1]):
+        raise RuntimeError(f"features of shape {list(a.shape)} do not fit what they are mixed with or by")
+    _sources(None, a, bounds)
+    sources = _sources(rows, a if b is None else b, bounds)
+    _mix_kernel[len(share) * _PARTS, 1](out, a, or_empty(b, 2, a.dtype), share, sources, bounds)
+
+
+def mix_backward(
+    out: tuple[Tensor, ...], grad: Tensor, mixed: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None,
+    bounds: Tensor,
+) -> None:  # fmt: skip
+    (grad_a, grad_b, moment), parts = out, _partial_sums(share)
+    for_b = grad_b if rows is None else torch.empty_like(grad)
+    _mix_backward_kernel[len(parts), 1](
+        grad_a, or_empty(None if b is None else for_b, 2, grad.dtype), parts, grad, mixed, or_empty(b, 2, grad.dtype),
+        share, or_empty(rows, 1, torch.int64), bounds,
+    )  # fmt: skip
+    moment.copy_(_totals(parts)[:, : grad.shape[1]])
+    if rows is not None:
+        reduce_groups(grad_b, for_b, group(rows, len(grad_b)))
+
+
+def _sources(rows: Tensor | None, x: Tensor, bounds: Tensor) -> Tensor | np.ndarray:
+    """`rows` as a kernel takes them, once it is sure that the clouds read only rows of `x`."""
+    if (held := int(bounds[-1])) != len(x if rows is None else rows):
+        raise IndexError(f"the clouds hold {held} rows, not {len(x if rows is None else rows)}")
+    if rows is not None:
+        check_rows(rows, len(x))
+    return or_empty(rows, 1, torch.int64)
+
+
+def _partial_sums(like: Tensor) -> np.ndarray:
+    return np.zeros((len(like) * _PARTS, whole_vectors(like.shape[1])), np.float32)
+
+
+def _totals(parts: np.ndarray) -> Tensor:
+    return torch.from_numpy(parts.reshape(len(parts) // _PARTS, _PARTS, parts.shape[1]).sum(1))
+
+
+@helper
+def _part(task, bounds):
+    """The task's cloud, its first row and the one after its last."""
+    cloud = task.number // _PARTS
+    size = max(_LEAST_ROWS, (bounds[cloud + 1] - bounds[cloud] + _PARTS - 1) // _PARTS)
+    start = bounds[cloud] + task.number % _PARTS * size
+    return cloud, start, min(start + size, bounds[cloud + 1])
+
+
+@Kernel
+def _owners_kernel(task, out, offset):
+    start, owner = 0, at(out, 0)
+    for cloud in range(len(offset) + 1):
+        end = min(offset[cloud], len(out)) if cloud < len(offset) else len(out)
+        for row in range(start, end):
+            owner[row] = cloud
+        start = max(start, end)
+
+
+@Kernel
+def _sum_kernel(task, parts, x, rows, bounds):
+    _, start, stop = _part(task, bounds)
+    for row in range(start, stop):
+        source = rows[row] if len(rows) else row
+        for column in range(0, x.shape[1], LANES):
+            store(parts, task.number, column, load(parts, task.number, column) + load(x, source, column))
+
+
+@Kernel
+def _argmax_kernel(task, out, best, x, bounds):
+    """One pass finds the maxima, and another the first row that holds each. A NaN wins, so that it shows."""
+    cloud, width = task.number, x.shape[1]
+    for row in range(bounds[cloud], bounds[cloud + 1]):
+        for column in range(0, width, LANES):
+            store(best, cloud, column, maximum(load(best, cloud, column), load(x, row, column)))
+    for row in range(bounds[cloud + 1] - 1, bounds[cloud] - 1, -1):
+        for column in range(0, width, LANES):
+            value = load(x, row, column)
+            if wins := lane_bits(value == load(best, cloud, column)) | ~lane_bits(value == value) & (1 << LANES) - 1:
+                for lane in range(min(LANES, width - column)):
+                    if wins >> lane & 1:
+                        out[cloud, column + lane] = row
+
+
+@Kernel
+def _mix_kernel(task, out, a, b, share, rows, bounds):
+    cloud, start, stop = _part(task, bounds)
+    for row in range(start, stop):
+        source = rows[row] if len(rows) else row
+        for column in range(0, a.shape[1], LANES):
+            weight = load(share, cloud, column)
+            mixed = weight * load(a, row, column)
+            store(out, row, column, fma(1 - weight, load(b, source, column), mixed) if len(b) else mixed)
+
+
+@Kernel
+def _mix_backward_kernel(task, grad_a, grad_b, parts, grad, mixed, b, share, rows, bounds):
+    """`grad_b` gets a row for each of `a`'s."""
+    cloud, start, stop = _part(task, bounds)
+    for row in range(start, stop):
+        source = rows[row] if len(rows) else row
+        for column in range(0, grad.shape[1], LANES):
+            weight, upstream, gap = load(share, cloud, column), load(grad, row, column), load(mixed, row, column)
+            if len(b):
+                gap -= load(b, source, column)
+                store(grad_b, row, column, upstream * (1 - weight))
+            store(grad_a, row, column, upstream * weight)
+            store(parts, task.number, column, fma(upstream, gap, load(parts, task.number, column)))

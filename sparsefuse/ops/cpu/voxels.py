@@ -1,0 +1,72 @@
+"""Normalisation and voxelization. Each repeats its definition's arithmetic, so that a point falls in the same cell."""
+
+import numpy as np
+from torch import Tensor
+
+from sparsefuse.ops.cpu.runtime import Kernel
+from sparsefuse.ops.keys import MAX_COORDINATE
+from sparsefuse.ops.voxels import FLAT, NUDGE
+
+_POINTS = 4096  # in a task
+
+
+def corners(out: Tensor, _: Tensor, coord: Tensor, bounds: Tensor) -> None:
+    _corners_kernel[len(bounds) - 1, 1](out, coord, bounds)
+
+
+def cube_cells(out: tuple[Tensor, Tensor], _: Tensor, coord: Tensor, low: Tensor, owner: Tensor, size: float) -> None:
+    _cubes_kernel[len(coord), _POINTS](*out, coord, low, owner, float(size), NUDGE, 2.0 * MAX_COORDINATE)
+
+
+def occupied_cells(out: tuple[Tensor, ...], unit: Tensor, extent: Tensor, owner: Tensor, size: int) -> None:
+    rows, coords, centres, lookup, used = out
+    _cells_kernel.serial(rows, coords, centres, lookup.view(-1).fill_(-1), used, unit, extent, owner, size, np.float32(FLAT))
+
+
+@Kernel
+def _corners_kernel(task, out, coord, bounds):
+    start, end = bounds[task.number], bounds[task.number + 1]
+    for axis in range(3):
+        out[0, task.number, axis] = out[1, task.number, axis] = 0
+        if end > start:
+            low = high = coord[start, axis]
+            for row in range(start, end):
+                low, high = min(low, coord[row, axis]), max(high, coord[row, axis])
+            out[0, task.number, axis], out[1, task.number, axis] = low, high
+
+
+@Kernel
+def _cubes_kernel(task, cells, within, coord, low, owner, size, nudge, limit):
+    for row in range(task.start, task.stop):
+        cells[row, 0] = cloud = owner[row]
+        for axis in range(3):
+            place = min((np.float64(coord[row, axis]) - low[cloud, axis]) / size + nudge, limit)
+            cells[row, 1 + axis] = cell = int(place)
+            within[row, axis] = place - cell
+
+
+@Kernel
+def _cells_kernel(task, rows, coords, centres, lookup, used, unit, extent, owner, size, flat):
+    across = np.float32(size)
+    for row in range(len(rows)):
+        key = cloud = owner[row]
+        for axis in range(3):
+            step = np.float32(1) if extent[cloud, axis] < flat else extent[cloud, axis] / across
+            key = key * size + max(0, min(int(unit[row, axis] / step), size - 1))
+        rows[row], lookup[key] = key, 0
+    real = 0
+    for key in range(len(lookup)):
+        if lookup[key] == 0:
+            lookup[key], rest = real, key
+            coords[real, 0] = cloud = key // size**3
+            for axis in range(2, -1, -1):
+                coords[real, 1 + axis], rest = rest % size, rest // size
+                centres[real, axis] = np.float32(coords[real, 1 + axis] + 0.5) * (extent[cloud, axis] / across)
+            real += 1
+    for row in range(len(rows)):
+        rows[row] = lookup[rows[row]]
+    for row in range(real, len(coords)):
+        coords[row, 0] = -1
+        for axis in range(3):
+            coords[row, 1 + axis], centres[row, axis] = -1, 0
+    used[0] = real
