@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from sparsefuse.errors import InputError
-from sparsefuse.process import set_up_process
+from sparsefuse.process import starting_up
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--overwrite", action="store_true", help="replace outputs that exist, finished or not ours")
     predict.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     predict.add_argument("--engine", help="replace the engine that the model trained on")
+    predict.add_argument("--dtype", default="auto", help="float32, bfloat16 or float16 (default: the fastest that agrees)")
     predict.set_defaults(run=_predict)
 
     info = commands.add_parser("info", help="show a scan's fields, extent, density and labels")
@@ -95,29 +96,29 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from sparsefuse.config import parse_options
-    from sparsefuse.training.run import train
+    with starting_up():
+        from sparsefuse.config import parse_options
+        from sparsefuse.training.run import train
 
-    set_up_process()
     train(args.config, args.work_dir, args.resume, args.amp, parse_options(args.cfg_options))
 
 
 def _test(args: argparse.Namespace) -> None:
-    from sparsefuse.config import parse_options
-    from sparsefuse.training.run import test
+    with starting_up():
+        from sparsefuse.config import parse_options
+        from sparsefuse.training.run import test
 
-    set_up_process()
     noise = {} if args.noise is None else {"evaluation.noise": args.noise}
     test(args.checkpoint, args.work_dir, parse_options(args.cfg_options) | noise)
 
 
 def _predict(args: argparse.Namespace) -> None:
-    from sparsefuse.config import parse_options
-    from sparsefuse.inference.files import predict_files
+    with starting_up():
+        from sparsefuse.config import parse_options
+        from sparsefuse.inference.files import predict_files
 
-    set_up_process()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that its files on disk are removed
-    options = {key: getattr(args, key) for key in ("device", "votes", "overlap", "unit", "memory", "engine")}
+    options = {key: getattr(args, key) for key in ("device", "votes", "overlap", "unit", "memory", "engine", "dtype")}
     class_map = parse_options(args.class_map, "--class-map")
     predict_files(args.checkpoint, args.scans, args.out, args.format, class_map, args.overwrite, **options)
 

@@ -1,8 +1,25 @@
 """The whole process: its settings, which only a command may change, and its heap."""
 
+import atexit
 import ctypes
+import gc
 import logging
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """Around a command's imports. Looking for garbage among their objects takes over a second, at start and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+    atexit.register(gc.freeze)
+    set_up_process()
 
 
 def set_up_process() -> None:

@@ -13,11 +13,8 @@ from sparsefuse.data.preprocessing import Preprocessing
 from sparsefuse.data.room import Room
 from sparsefuse.data.sample import IGNORE, Sample
 from sparsefuse.errors import InputError, require_positive
+from sparsefuse.ops.cpu.windows import NUDGE, RANK_BITS, cell_keys, draw_lots, local_coordinates, redrawn
 from sparsefuse.registry import register
-
-_NUDGE = 1e-4  # metres. Scans are rounded to millimetres, so many points lie on a border; rounding must not decide.
-_MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0xD6E8FEB86659FD93], np.uint64)
-_RANK_BITS = np.uint64(24)
 
 
 class Block(NamedTuple):
@@ -72,12 +69,12 @@ class Blocks(Preprocessing):
         A block depends on the scene's extent, `vote` and its own points alone, so any tile that holds it gives the
         same one. With a `region`, the lowest and highest x and y [2, 2], only blocks whose cores reach it are cut.
         """
-        axes, reach = [], self.size / 2 + 2 * _NUDGE
+        axes, reach = [], self.size / 2 + 2 * NUDGE
         for side, (low, high) in zip(
             room.extent[:2].tolist(), (room.corners if region is None else region).T, strict=True
         ):
             edge = min(self.size, side) / 2
-            centres = np.linspace(edge, side - edge, 1 + ceil((side - 2 * edge - _NUDGE / 2) / self.stride(overlap)))
+            centres = np.linspace(edge, side - edge, 1 + ceil((side - 2 * edge - NUDGE / 2) / self.stride(overlap)))
             axes.append([(n, centres[n]) for n in np.flatnonzero((centres + reach >= low) & (centres - reach <= high))])
         for (i, x), (j, y) in product(*axes):
             centre, seed = np.array([x, y]), (vote << 48) + (int(i) << 24) + int(j)
@@ -90,14 +87,13 @@ class Blocks(Preprocessing):
         return self.size * (1 - overlap)
 
     def sample(self, block: Block) -> Sample:
-        points, extent = block.room.take(block.rows), block.room.extent
-        coord, names = points["coord"], points.dtype.names or ()
-        place = extent - coord
-        place[:, :2] = np.minimum(place[:, :2], coord[:, :2])
+        points = block.room.take(block.rows)
+        coord, place = local_coordinates(block.room.points["coord"], block.rows, block.centre, block.room.extent)
+        names = points.dtype.names or ()
         return Sample(
-            (coord - np.array([*block.centre, 0], coord.dtype)).astype(np.float32, copy=False),
-            points["color"] / np.float32(255) if "color" in names else None,
-            place.astype(np.float32, copy=False),
+            coord,
+            np.ascontiguousarray(points["color"]) / np.float32(255) if "color" in names else None,
+            place,
             np.where(block.core, points["label"], IGNORE).astype(np.int64),
             points["normal"].astype(np.float32) if "normal" in names else None,
             {name: points["fields"][name] for name in points.dtype["fields"].names or ()} if "fields" in names else {},
@@ -108,38 +104,23 @@ class Blocks(Preprocessing):
 
     def _cut(self, room: Room, centre: np.ndarray, near: np.ndarray, seed: int) -> tuple[Block, np.ndarray]:
         """The block, and the rows of `near` in its core. Each point draws its own lot, whatever the others are."""
-        points = room.take(near)
-        reach = np.maximum(abs(points["coord"][:, 0] - centre[0]), abs(points["coord"][:, 1] - centre[1])) - _NUDGE
-        is_core, chosen = reach <= self.size / 2, np.flatnonzero(reach <= self.size / 2 + self.padding)
-        lots = _hashed(points["row"].take(chosen).astype(np.uint64) + _hashed(np.array([seed], np.uint64)))
+        coord, ids, half = room.points["coord"], room.points["row"], self.size / 2
+        rows, is_core, lots = draw_lots(coord, ids, near, centre, half, half + self.padding, seed)
+        chosen = np.arange(len(rows))
         if self.spacing:  # sorting by cube also keeps neighbours close in memory
-            x, y, z = ((points["coord"].take(chosen, axis=0) + _NUDGE) / self.spacing).astype(np.uint64).T
-            cubes = _cube_keys(x, y, z)
-            order = np.argsort(cubes << _RANK_BITS | lots >> (np.uint64(64) - _RANK_BITS))
-            order = order[np.diff(cubes[order], prepend=~np.uint64(0)) != 0]
-            chosen, lots = chosen[order], _hashed(lots[order])
+            keys = cell_keys(coord, rows, lots, self.spacing, is_cube=True)
+            order = keys.argsort()
+            chosen = order[np.flatnonzero(np.diff(keys[order] >> RANK_BITS, prepend=~np.uint64(0)) != 0)]
+            lots = redrawn(lots[chosen])
         if len(chosen) > self.points:
-            kept = np.sort(np.argpartition(lots, self.points)[: self.points])
+            kept = np.flatnonzero(lots < np.partition(lots, self.points)[self.points])
             chosen, lots = chosen[kept], lots[kept]
         if not self.spacing:  # in an order that does not depend on the room's columns
-            x, y, _ = (points["coord"].take(chosen, axis=0) * (32 / self.size)).astype(np.uint64).T
-            chosen = chosen[np.argsort(_cube_keys(x, y, np.uint64(0)) << _RANK_BITS ^ lots >> np.uint64(27))]
-        if is_core.any() and not is_core[chosen].any():  # a few stray points beside dense padding
-            chosen[0] = np.flatnonzero(is_core)[points["row"][is_core].argmin()]
-        return Block(room, centre, near[chosen], is_core[chosen], seed), near[is_core]
-
-
-def _cube_keys(x: np.ndarray, y: np.ndarray, z: np.ndarray | np.uint64) -> np.ndarray:
-    """40 bits. Cubes share a key only 8,192 apart across or 16,384 in height, and the second is then thinned too."""
-    across, upward = np.uint64(8191), np.uint64(16383)
-    return (x & across) << np.uint64(27) | (y & across) << np.uint64(14) | z & upward
-
-
-def _hashed(values: np.ndarray) -> np.ndarray:
-    for mixer in _MIXERS[:2]:
-        values = (values + _MIXERS[2]) * mixer
-        values ^= values >> np.uint64(32)
-    return values
+            chosen = chosen[cell_keys(coord, rows[chosen], lots, self.size / 32, is_cube=False).argsort()]
+        core = rows[is_core] if self.padding else rows
+        if len(core) and not is_core[chosen].any():  # a few stray points beside dense padding
+            chosen[0] = np.flatnonzero(is_core)[ids[core].argmin()]
+        return Block(room, centre, rows[chosen], is_core[chosen], seed), core
 
 
 class TrainingBlocks(Dataset[Sample]):

@@ -1,11 +1,11 @@
 """Input features that `preprocess.features` can name. Each maps a sample of n points to float32 [n, width]."""
 
 import numpy as np
-import torch
 
 from sparsefuse.data.sample import Sample
 from sparsefuse.errors import InputError
-from sparsefuse.ops.kdtree import nearest_rows
+from sparsefuse.ops.cpu.features import heights_above_lowest, neighbor_spread
+from sparsefuse.ops.cpu.neighbors import few_nearest
 from sparsefuse.registry import register
 
 
@@ -52,9 +52,7 @@ def room_bounds(sample: Sample) -> np.ndarray:
 @register("feature")
 def local_shape(sample: Sample) -> np.ndarray:
     """Three: how the 12 nearest points spread along x, y and z, from -1 for not at all. It does a normal's job."""
-    near = nearest_rows(sample.coord, sample.coord, min(12, len(sample.coord)))
-    spread = sample.coord.take(near.T, axis=0).std(0)
-    return 2 * spread / np.maximum(np.linalg.norm(spread, axis=1, keepdims=True), 1e-6) - 1
+    return 2 * neighbor_spread(sample.coord, few_nearest(sample.coord, sample.coord, min(12, len(sample.coord)))) - 1
 
 
 @register("feature")
@@ -63,15 +61,5 @@ def height(sample: Sample) -> np.ndarray:
 
     It stands in for the height above the ground, and does not change with the terrain's altitude.
     """
-    cell = max(0.5, float(np.ptp(sample.coord[:, :2], axis=0).max()) / 2048)
-    x, y = (sample.coord[:, :2] / cell + 1e-3 - np.floor(sample.coord[:, :2].min(0) / cell)).astype(np.int64).T
-    width, z = y.max() + 1, torch.from_numpy(sample.coord[:, 2].copy())
-    cells = torch.from_numpy(x * width + y)
-    depth = z.new_full((int((x.max() + 1) * width),), -torch.inf).scatter_reduce_(0, cells, -z, "amax")
-    depth, heights = depth.view(1, -1, width), []
-    for reach in (0, 1, 3, 9):  # cells on each side, added to those before
-        for window, padding in (((2 * reach + 1, 1), (reach, 0)), ((1, 2 * reach + 1), (0, reach))):
-            depth = torch.nn.functional.max_pool2d(depth, window, 1, padding)
-        heights.append(z + depth.flatten()[cells])
-    above = torch.stack(heights, 1)
-    return torch.cat([(above + 0.05).log() / 2, above.clamp(max=2) - 1], 1).numpy()
+    above = heights_above_lowest(sample.coord, 0.5, 2048, (0, 1, 3, 9))
+    return np.concatenate([np.log(above + 0.05) / 2, np.minimum(above, 2) - 1], axis=1)

@@ -10,6 +10,7 @@ import numpy as np
 
 from sparsefuse.data.base import LabelledData, Split
 from sparsefuse.errors import InputError
+from sparsefuse.ops.cpu.windows import column_keys
 from sparsefuse.ops.kdtree import nearest_rows
 
 MAX_EXTENT = 1000.0  # metres, for a room; past this a scan's coordinates are kept in float64
@@ -52,9 +53,9 @@ class Room:
         """From packed points of a scene of that extent: all of them, or a tile."""
         x, y = points["coord"][:, 0], points["coord"][:, 1]
         corners = np.array([[x.min(), y.min()], [x.max(), y.max()]])
-        key = (_column(x, corners[:, 0]) * _COLUMNS + _column(y, corners[:, 1])).astype(np.uint16)
-        starts = np.r_[0, np.bincount(key, minlength=_COLUMNS**2).cumsum()]
-        return cls(name, points.take(key.argsort(kind="stable")), starts, extent.astype(x.dtype), corners)
+        columns = column_keys(points["coord"], corners, _COLUMNS)
+        starts = np.r_[0, np.bincount(columns, minlength=_COLUMNS**2).cumsum()]
+        return cls(name, points.take(columns.argsort(kind="stable")), starts, extent.astype(x.dtype), corners)
 
     def save(self, folder: Path) -> None:
         for field in _ARRAYS:
@@ -74,8 +75,8 @@ class Room:
 
     def near(self, centre: np.ndarray, radius: float) -> np.ndarray:
         """The rows of every column that touches the square of that half-side around `centre` [2]: int64 [M]."""
-        reach = np.array([-1, 1]) * (radius + 1e-3)
-        (x0, x1), (y0, y1) = (_column(centre[axis] + reach, self.corners[:, axis]) for axis in (0, 1))
+        square = centre + np.array([[-1.0], [1.0]]) * (radius + 1e-3)
+        (x0, x1), (y0, y1) = np.divmod(column_keys(square, self.corners, _COLUMNS).astype(int), _COLUMNS)
         firsts = np.arange(x0, x1 + 1) * _COLUMNS
         return np.concatenate([np.arange(self.starts[first + y0], self.starts[first + y1 + 1]) for first in firsts])
 
@@ -119,10 +120,6 @@ def point_spacing(coord: np.ndarray) -> float:
         return float("nan")
     asked = coord[:: max(1, len(coord) // 2000)]
     return float(np.median(np.linalg.norm(coord[nearest_rows(coord, asked, 5)[:, -1]] - asked, axis=1)))
-
-
-def _column(place: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    return ((place - ends[0]) * (_COLUMNS / max(float(ends[1] - ends[0]), 1e-3))).clip(0, _COLUMNS - 1).astype(np.int32)
 
 
 class RoomDataset(LabelledData):

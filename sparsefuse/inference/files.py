@@ -3,9 +3,11 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,7 @@ def predict_files(
     settings: dict[str, Any] = {
         "checkpoint": digest(Path(checkpoint)),
         "unit": labeller.unit,
+        "dtype": labeller.dtype,
         "class_map": dict(class_map or {}),
     }
     settings |= {"votes": labeller.voter.settings.votes, "overlap": labeller.voter.settings.overlap}
@@ -99,9 +102,12 @@ def _label(
     size, preprocess = min(_CHUNK, labeller.tile_points), labeller.preprocess
     is_streamed = is_las(job.source) and is_las(job.target)
     whole, preview = None if is_streamed else io.read(job.source), _Preview()
-    chunks = read_chunks(job.source, size, [*preprocess.fields, *preprocess.needs]) if whole is None else [whole]
     job.target.parent.mkdir(parents=True, exist_ok=True)
-    with labeller.label(map(preview.add, chunks), f"'{job.source}'", job.target.parent, advance) as result:
+    with ExitStack() as stack:
+        spool = Path(stack.enter_context(TemporaryDirectory(prefix=".sparsefuse-", dir=job.target.parent)), "records")
+        names = [*preprocess.fields, *preprocess.needs]
+        chunks = read_chunks(job.source, size, names, spool) if whole is None else [whole]
+        result = stack.enter_context(labeller.label(map(preview.add, chunks), f"'{job.source}'", spool.parent, advance))
 
         def added(rows: slice, old: Callable[[str], np.ndarray | None]) -> dict[str, np.ndarray]:
             own = result(rows)
@@ -109,7 +115,7 @@ def _label(
 
         with writing(job.target) as (module, file):
             if whole is None:
-                module.annotate(job.source, file, job.target.suffix.lower(), size, added)
+                module.annotate(job.source, file, job.target.suffix.lower(), size, added, spool)
             else:
                 fields = added(slice(None), lambda name: whole.values(name) if whole.find(name) else None)
                 fields = {whole.find(name) or name: values for name, values in fields.items()}

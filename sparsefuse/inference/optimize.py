@@ -40,6 +40,8 @@ class Optimized(nn.Module):
         self.model.to(dtype or (torch.float16 if halves else parameter.dtype)).requires_grad_(False)
         freeze(self.model.parameters())
         self._capturable = all(getattr(part, "capturable", False) for part in (model, *engines))
+        is_ours = all(type(part).__module__.startswith(("sparsefuse.", "torch.")) for part in self.model.modules())
+        self.is_reentrant = parameter.is_cpu and is_ours and all(engine.name == "native" for engine in engines)
         self._graphs = GraphCache(self.model)
         self.eval()
 

@@ -12,6 +12,7 @@ from sparsefuse.data import Preprocessing, Sample
 from sparsefuse.data.augment import Augmentation, RandomJitter
 from sparsefuse.errors import InputError
 from sparsefuse.models import Prediction
+from sparsefuse.models.prediction import by_class
 from sparsefuse.structures import Points
 
 
@@ -24,6 +25,11 @@ class Voter:
     settings: EvaluationSettings = field(default_factory=EvaluationSettings)
     augment: Sequence[Augmentation] = ()
     device: torch.device | str = "cpu"
+
+    @property
+    def passes_at_once(self) -> int:
+        """How many threads may call the network together. Past four, they would mostly wait for the interpreter."""
+        return 4 if getattr(self.model, "is_reentrant", False) else 1
 
     def vary(self, sample: Sample, vote: int, rng: np.random.Generator) -> Sample:
         """Adds the noise that was asked for. Votes after the first are also turned, as the training samples were."""
@@ -38,7 +44,7 @@ class Voter:
     def probabilities(self, samples: Sequence[Sample], source: str) -> Tensor:
         """Float32 [points or samples, classes], on the CPU."""
         points = self.preprocess.collate(samples).points
-        probabilities = self.model(points.to(self.device)).logits.float().softmax(1).cpu()
-        if probabilities[:, 0].isnan().any():
+        probabilities = by_class(self.model(points.to(self.device)).logits.float()).softmax(0).cpu()
+        if probabilities[0].isnan().any():
             raise InputError(f"the model's output on {source} is NaN: its weights diverged or overflow")
-        return probabilities
+        return probabilities.T.contiguous()

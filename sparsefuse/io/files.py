@@ -26,10 +26,13 @@ def read(path: str | Path) -> Scan:
         return module.read(Path(path))
 
 
-def read_chunks(path: Path, size: int, names: Sequence[str] | None = None) -> Iterator[Scan]:
-    """LAS and LAZ in runs of `size` points, with the inputs `names` or else everything. Other formats come whole."""
+def read_chunks(path: Path, size: int, names: Sequence[str] | None = None, spool: Path | None = None) -> Iterator[Scan]:
+    """LAS and LAZ in runs of `size` points, with the inputs `names` or else everything. Other formats come whole.
+
+    A LAZ file is decompressed into `spool`, so that it need not be again.
+    """
     with reading(path) as module:
-        yield from module.chunks(path, size, names) if is_las(path) else [module.read(path)]
+        yield from module.chunks(path, size, names, spool) if is_las(path) else [module.read(path)]
 
 
 def write(path: str | Path, scan: Scan) -> None:

@@ -1,7 +1,7 @@
 """LAS and LAZ, through laspy: whole, or a chunk at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
 from math import ceil, log10
 from pathlib import Path
@@ -33,23 +33,23 @@ def read(path: Path) -> Scan:
     return _scan(records, header, _field_names(header), _reference(header))
 
 
-def chunks(path: Path, size: int, names: Sequence[str] | None) -> Iterator[Scan]:
-    """`names` may hold `color` and `normal` beside fields. What the file lacks is left out."""
+def chunks(path: Path, size: int, names: Sequence[str] | None, spool: Path | None = None) -> Iterator[Scan]:
+    """`names` may hold `color` and `normal` beside fields. What the file lacks is left out. See `_records` for `spool`."""
     peak = 0.0
     with _open(path) as reader:
         if (names is None or "color" in names) and "red" in reader.header.point_format.dimension_names:
-            for records in _records(reader, size):  # one depth for the whole file
+            for records in _records(reader, size, spool):  # one depth for the whole file
                 if (peak := max(peak, *(float(records[name].max()) for name in _COLOR))) > 255:
                     break
     with _open(path) as reader:
         own, reference = _field_names(reader.header), _reference(reader.header)
         if names is not None and "normal" not in names:
             own = [found for name in names if (found := match(name, own))]
-        for records in _records(reader, size):
+        for records in _records(reader, size, spool):
             yield _scan(records, reader.header, own, reference, peak)
 
 
-def annotate(source: Path, path: Path, suffix: str, size: int, added: Additions) -> None:
+def annotate(source: Path, path: Path, suffix: str, size: int, added: Additions, spool: Path | None = None) -> None:
     """Copies `source` record for record, with the fields that `added` gives for each run of rows."""
     with _open(source) as reader, path.open("wb") as file:
 
@@ -64,18 +64,26 @@ def annotate(source: Path, path: Path, suffix: str, size: int, added: Additions)
             0,
         )
         with laspy.LasWriter(file, header, suffix == ".laz", closefd=False) as writer:
-            for records in _records(reader, size):
+            for records in _records(reader, size, spool):
                 out = laspy.ScaleAwarePointRecord.zeros(len(records), header=header)
-                shared = [
-                    name for name in records.array.dtype.names if out.array.dtype[name] == records.array.dtype[name]
-                ]
-                out.array[shared] = records.array[shared]
+                _copy_shared(records.array, out.array)
                 for name, values in fields(records, start).items():
                     _set(out, name, values)
                 writer.write_points(out)
                 start += len(records)
             if header.evlrs:
                 writer.write_evlrs(header.evlrs)
+
+
+def _copy_shared(old: np.ndarray, new: np.ndarray) -> None:
+    """The fields that both kinds of record have. Those that lead in both go as one run of bytes, which is far faster."""
+    shared = [name for name in old.dtype.names if new.dtype[name] == old.dtype[name]]
+    moved = [name for name in old.dtype.names if old.dtype.fields[name] != new.dtype.fields[name]]
+    leading = min((old.dtype.fields[name][1] for name in moved), default=old.itemsize)
+    run = [{"names": ["run"], "formats": [f"V{leading}"], "itemsize": own.itemsize} for own in (old, new)]
+    new.view(run[1])["run"] = old.view(run[0])["run"]
+    for name in (name for name in shared if old.dtype.fields[name][1] >= leading):
+        new[name] = old[name]
 
 
 def write(path: Path, scan: Scan, suffix: str) -> None:
@@ -112,12 +120,24 @@ def _open(path: Path) -> Iterator[Any]:
         yield reader
 
 
-def _records(reader: Any, size: int) -> Iterator[Any]:
-    count = 0
-    for records in reader.chunk_iterator(size):
-        count += len(records)
-        yield records
-    check_count(count, reader.header.point_count)
+def _records(reader: Any, size: int, spool: Path | None = None) -> Iterator[Any]:
+    """The first whole pass over a LAZ file leaves its plain records in `spool`, and later ones read them from there."""
+    header, count = reader.header, 0
+    if spool is not None and spool.exists():
+        with spool.open("rb") as file:
+            while len(array := np.fromfile(file, header.point_format.dtype(), size)):
+                yield laspy.ScaleAwarePointRecord(array, header.point_format, header.scales, header.offsets)
+        return
+    partial = spool.with_suffix(".partial") if spool and header.are_points_compressed else None
+    with partial.open("wb") if partial else nullcontext() as copy:
+        for records in reader.chunk_iterator(size):
+            count += len(records)
+            if copy:
+                copy.write(records.array.data)
+            yield records
+    check_count(count, header.point_count)
+    if partial and spool:
+        partial.rename(spool)
 
 
 def _field_names(header: Any) -> list[str]:

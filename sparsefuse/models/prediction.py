@@ -22,4 +22,9 @@ class Prediction(NamedTuple):
     @classmethod
     def average(cls, heads: Tensor) -> "Prediction":
         """The prediction whose probabilities are the mean of the heads'."""
-        return cls(heads.log_softmax(-1).logsumexp(0) - log(len(heads)), heads)
+        return cls((by_class(heads).log_softmax(1).logsumexp(0) - log(len(heads))).T.contiguous(), heads)
+
+
+def by_class(logits: Tensor) -> Tensor:
+    """[..., N, classes] as [..., classes, N]. On a CPU, torch's softmax is several times as fast along that axis."""
+    return logits.mT.contiguous()

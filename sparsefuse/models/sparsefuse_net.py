@@ -34,6 +34,8 @@ class SparseFuseNet(nn.Module):
     `apcf` holds `APCF`'s switches, and without `fsm` the branches are added. The rest is `SparseEncoder`'s.
     """
 
+    cpu_group = 1 << 16
+
     def __init__(
         self,
         in_channels: int,

@@ -59,6 +59,8 @@ class UNetBackbone(nn.Module):
 class SparseUNet(nn.Module):
     """Labels every point with the label of its voxel, a cube of `voxel_size` that holds its points' mean features."""
 
+    cpu_group = 1 << 16
+
     def __init__(
         self,
         in_channels: int,

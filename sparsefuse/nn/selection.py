@@ -24,5 +24,6 @@ class SelectionUnit(nn.Module):
         joint = torch.cat([own, other], 1)  # eq. 1
         check_features(self, joint, self.channels, len(clouds.owner))
         pooled = ops.segment_mean(joint, clouds).to(self.squeeze.weight.dtype)  # eq. 2
-        logit = self.excite(self.squeeze(pooled).relu())  # eq. 3, ahead of its sigmoid
+        hidden = ops.linear(pooled, self.squeeze.weight, self.squeeze.bias, relu=True)
+        logit = ops.linear(hidden, self.excite.weight, self.excite.bias)  # eq. 3, ahead of its sigmoid
         return self.mix(ops.segment_gate(joint, logit, clouds)) + joint  # eq. 4

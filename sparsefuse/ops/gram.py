@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import autocast, operator, wide
+from sparsefuse.ops.dispatch import autocast, composite, operator, wide
 from sparsefuse.ops.segments import Segments, sizes, spans
 
 
@@ -18,6 +18,17 @@ def segment_gram(x: Tensor, y: Tensor | None, clouds: Segments) -> Tensor:
 def segment_linear(x: Tensor, weight: Tensor, clouds: Segments) -> Tensor:
     """`x·weightᵀ` with each cloud's own weight: [N, C], [B, D, C] -> [N, D]."""
     return _Linear.apply(autocast(x), weight, clouds.bounds)
+
+
+def _as_clouds(a: Tensor, b: Tensor) -> Tensor:
+    bounds = torch.arange(a.shape[0] + 1) * a.shape[1]
+    return _Linear.apply(a.flatten(0, 1), b.mT, bounds).unflatten(0, a.shape[:2])
+
+
+@composite(_as_clouds)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a·b` for a few large matrices: [B, N, C], [B, C, D] -> [B, N, D]."""
+    return a @ b
 
 
 @operator(lambda x, y, bounds, mean: x.new_empty((bounds.shape[0] - 1, x.shape[1], y.shape[1]), dtype=wide(x)))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sparsefuse.data import IGNORE
 from sparsefuse.models import Prediction
+from sparsefuse.models.prediction import by_class
 from sparsefuse.ops.ranks import sum_over_ranks
 from sparsefuse.registry import register
 
@@ -28,11 +29,10 @@ class CrossEntropy(nn.Module):
         self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
 
     def forward(self, prediction: Prediction, label: Tensor) -> Tensor:
-        heads, counted = prediction.heads, label != IGNORE
-        labels = label.repeat(len(heads))
+        heads, counted = by_class(prediction.heads), label != IGNORE
         loss = nn.functional.cross_entropy(
-            heads.flatten(0, 1),
-            labels,
+            heads,
+            label.expand(len(heads), -1),
             self.weights,
             ignore_index=IGNORE,
             reduction="sum",
@@ -42,9 +42,9 @@ class CrossEntropy(nn.Module):
         loss = loss / count.clamp(min=1)
         if not self.jaccard:
             return loss
-        probability = prediction.logits.softmax(1) * counted[:, None]
-        truth = label[:, None] == torch.arange(heads.shape[2], device=label.device)
-        sums = (probability * truth).sum(0), probability.sum(0), truth.sum(0).to(probability.dtype)
+        probability = by_class(prediction.logits).softmax(0) * counted
+        truth = label == torch.arange(heads.shape[1], device=label.device)[:, None]
+        sums = (probability * truth).sum(1), probability.sum(1), truth.sum(1).to(probability.dtype)
         overlap, guessed, true = sum_over_ranks(torch.stack(sums))
         iou, present = overlap / (guessed + true - overlap).clamp(min=1), true > 0
         return loss + self.jaccard * ((1 - iou) * present).sum() / present.sum().clamp(min=1)

@@ -69,7 +69,7 @@ class Learner(LightningModule):
         for module in self.model.modules():
             if isinstance(module, nn.BatchNorm1d):
                 module.is_synchronized = True  # type: ignore[assignment]
-        # Engines lay weights out differently, and a fused optimizer trusts its resumed state to lie the same way.
+        # A fused optimizer trusts its resumed state to lie in memory as the weights do, which a checkpoint's need not.
         for parameter, state in self.trainer.optimizers[0].state.items():
             for key, value in state.items():
                 if isinstance(value, Tensor) and value.shape == parameter.shape and value.ndim > 1:

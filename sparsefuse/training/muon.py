@@ -1,7 +1,7 @@
 """The Muon optimizer, for convolution weights too. torch's own takes only matrices, and needs version 2.9."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from sparsefuse.ops.dispatch import wide
+from sparsefuse.ops.gram import matmul
 
 _NARROW = 16  # a weight with fewer inputs or outputs is left to AdamW
-_QUINTIC = (3.4445, -4.775, 2.0315)  # five rounds of it bring singular values near one
+_QUINTIC, _ROUNDS = (3.4445, -4.775, 2.0315), 5  # they bring singular values near one
 _FLOOR = 1e-7  # a dead layer's momentum fades for ever, and its squares would underflow to a norm of zero
 _ADAM_SIZE = 0.2  # the usual root mean square of AdamW's step
 
@@ -33,10 +34,10 @@ class Muon(torch.optim.Optimizer):
             loss = closure() if closure else None
         for group in self.param_groups:
             narrow: list[Tensor] = []
-            alike: dict[torch.Size, list[Tensor]] = defaultdict(list)
+            alike: dict[int, list[Tensor]] = defaultdict(list)
             for weight in (weight for weight in group["params"] if weight.grad is not None):
                 is_wide = weight.ndim > 1 and min(weight.shape[:2]) >= _NARROW
-                (alike[weight.shape] if is_wide else narrow).append(weight)
+                (alike[min(weight.flatten(1).shape)] if is_wide else narrow).append(weight)
             self._adamw(narrow, group)
             for weights in alike.values():
                 self._orthogonal(weights, group)
@@ -45,11 +46,10 @@ class Muon(torch.optim.Optimizer):
     def _orthogonal(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         grads, means = [weight.grad for weight in weights], self._kept(weights, "exp_avg")
         torch._foreach_lerp_(means, grads, 1 - group["momentum"])  # type: ignore[arg-type]
-        ahead = torch.stack(torch._foreach_lerp(grads, means, group["momentum"]))  # type: ignore[arg-type]
-        steps = orthogonalized(ahead.flatten(2))
+        ahead = torch._foreach_lerp(grads, means, group["momentum"])  # type: ignore[arg-type]
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-        size = _ADAM_SIZE * max(steps.shape[1:]) ** 0.5
-        torch._foreach_add_(weights, steps.reshape(ahead.shape).unbind(), alpha=-group["lr"] * size)
+        for weight, step in zip(weights, orthogonalized([own.flatten(1) for own in ahead]), strict=True):
+            weight.add_(step.reshape(weight.shape), alpha=-group["lr"] * _ADAM_SIZE * max(step.shape) ** 0.5)
 
     def _adamw(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         counts = [self.state[weight].setdefault("step", torch.zeros(())) for weight in weights]
@@ -65,20 +65,21 @@ class Muon(torch.optim.Optimizer):
         return [self.state[weight][name] for weight in weights]
 
 
-def orthogonalized(x: Tensor) -> Tensor:
-    """[B, R, C] with its singular values moved near one.
+def orthogonalized(matrices: Sequence[Tensor]) -> Iterator[Tensor]:
+    """Each of some matrices whose shorter sides are equal, with its singular values moved near one.
 
-    The rounds run on the small Gram matrix, which squares the rounding error. A GPU's float32 products may be TF32's,
-    so there they run in float64.
+    The rounds run on the small Gram matrices, all at once, which squares the rounding error. A GPU's float32 products
+    may be TF32's, so there they run in float64.
     """
-    if x.shape[1] > x.shape[2]:
-        return orthogonalized(x.mT).mT
-    exact = x.double() if x.is_cuda else x.to(wide(x))
-    exact = exact / (torch.linalg.matrix_norm(exact, keepdim=True) + _FLOOR)
-    gram = exact @ exact.mT
-    total = unit = torch.eye(x.shape[1], dtype=gram.dtype, device=x.device).expand_as(gram)
-    a, b, c = _QUINTIC
-    for _ in range(5):
-        factor = torch.baddbmm(a * unit + b * gram, gram, gram, alpha=c)
-        total, gram = factor @ total, factor @ gram @ factor
-    return (total @ exact).to(x.dtype)
+    exact = [x.double()[None] if x.is_cuda else x.to(wide(x))[None] for x in matrices]
+    gram = torch.cat([matmul(x, x.mT) if x.shape[1] <= x.shape[2] else matmul(x.mT, x) for x in exact])
+    scale = 1 / (gram.diagonal(dim1=1, dim2=2).sum(1).sqrt() + _FLOOR)[:, None, None]
+    unit, gram = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device), gram * scale.square()
+    (a, b, c), total = _QUINTIC, unit * scale
+    for number in range(_ROUNDS):
+        factor = matmul(gram, gram).mul_(c).add_(gram, alpha=b).add_(unit, alpha=a)
+        total = matmul(factor, total)
+        if number + 1 < _ROUNDS:
+            gram = matmul(matmul(factor, gram), factor)
+    for given, x, own in zip(matrices, exact, total.split(1), strict=True):
+        yield (matmul(own, x) if x.shape[1] <= x.shape[2] else matmul(x, own.mT))[0].to(given.dtype)

@@ -25,6 +25,7 @@ from sparsefuse.engines import engines_of
 from sparsefuse.errors import InputError
 from sparsefuse.io.files import atomic
 from sparsefuse.models.checkpoint import Checkpoint, read_checkpoint
+from sparsefuse.ops.dispatch import has_fast_bfloat16
 from sparsefuse.registry import build
 from sparsefuse.training.callbacks import AtomicCheckpointIO, ProgressBar, RunFiles, StopOnSigterm
 from sparsefuse.training.folders import claim, folder_to_resume, new_folder
@@ -51,7 +52,7 @@ def train(
     if missing := [section for section in _SECTIONS if section not in settings]:
         raise InputError(f"config '{config}' has no '{missing[0]}' section")
     if amp:
-        settings.trainer.precision = _mixed_precision()
+        settings.trainer.precision = _mixed_precision(settings.trainer.get("accelerator", "auto"))
     folder = (folder_to_resume if resume else new_folder)(work_dir, Path("work_dirs", Path(config).stem))
     last = read_checkpoint(folder / "last.ckpt") if resume and (folder / "last.ckpt").exists() else None
 
@@ -123,8 +124,12 @@ def _launched() -> dict[str, Any]:
     return {"devices": local, "num_nodes": total // local, "strategy": "ddp"} if total > 1 else {}
 
 
-def _mixed_precision() -> str:
-    old_gpu = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+def _mixed_precision(accelerator: str) -> str:
+    on_cpu = accelerator == "cpu" or not (torch.cuda.is_available() or torch.backends.mps.is_available())
+    if on_cpu and not has_fast_bfloat16():
+        _log.info("This processor has no bfloat16 products, so --amp trains in float32, which is faster on it")
+        return "32-true"
+    old_gpu = not on_cpu and torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
     return "16-mixed" if old_gpu else "bf16-mixed"
 
 

@@ -19,21 +19,21 @@ def test_orthogonalizing_keeps_the_singular_vectors_and_evens_out_the_values(sha
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     assert 0.6 < values.min() < values.max() < 1.25
-    close(orthogonalized(x[None].to(device))[0], left * values @ right, 2e-3)
+    close(next(orthogonalized([x.to(device)])), left * values @ right, 2e-3)
 
 
 def test_a_gradient_of_low_rank_stays_bounded(device):
     x = torch.stack([torch.randn(96, 2) @ torch.randn(2, 2592), torch.zeros(96, 2592)]).to(device)
-    assert torch.linalg.matrix_norm(orthogonalized(x), 2).tolist() == pytest.approx([0.9, 0], abs=0.3)
+    assert torch.linalg.matrix_norm(torch.stack([*orthogonalized(x)]), 2).tolist() == pytest.approx([0.9, 0], abs=0.3)
 
 
 @pytest.mark.parametrize("size", [1e-15, 1e-24, 1e-40])
 def test_a_momentum_that_has_faded_away_takes_no_step(size, device):
-    assert orthogonalized(torch.randn(1, 16, 256, device=device) * size).abs().max() < 0.01
+    assert next(orthogonalized([torch.randn(16, 256, device=device) * size])).abs().max() < 0.01
 
 
 def test_muon_is_adamw_on_narrow_weights_and_ignores_the_layout_of_wide_ones():
-    conv = sf.nn.SubmanifoldConv3d(16, 24).weight
+    conv = torch.randn(24, 16, 3, 3, 3).to(memory_format=torch.channels_last_3d).requires_grad_()
     ours = [torch.randn(5, 40, requires_grad=True), conv, conv.detach().contiguous().requires_grad_()]
     theirs, start = ours[0].detach().clone().requires_grad_(), conv.detach().clone()
     optimizers = Muon(ours, 0.01, 0.0), torch.optim.AdamW([theirs], 0.01, weight_decay=0.0)

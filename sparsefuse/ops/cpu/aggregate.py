@@ -49,7 +49,8 @@ def _forward_kernel(task, out, feat, score, position, coord, centres, neighbors)
             along_x, along_y, along_z = load(position, 0, column), load(position, 1, column), load(position, 2, column)
             total, count = splat(0), 0
             for k in range(neighbors.shape[1]):
-                if (point := neighbors[voxel, k]) >= 0:
+                point = neighbors[voxel, k]
+                if point >= 0:
                     x, y, z = _offset(coord, point, centres, voxel)
                     attention = fma(along_x, x, fma(along_y, y, fma(along_z, z, load(score, point, column))))
                     total, count = fma(relu(attention), load(feat, point, column), total), count + 1

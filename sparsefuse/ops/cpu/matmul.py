@@ -18,6 +18,7 @@ from sparsefuse.ops.cpu.simd import (
     at,
     load,
     load_strided,
+    on_stack,
     paired,
     relu,
     rounded,
@@ -32,6 +33,7 @@ _TILE = 256  # output rows whose sums stay in cache
 _SMALL_TILE, _SMALL_WEIGHTS = 48, 1 << 14  # rows whose sums stay in L1, for a dense product with so few words
 _LEAST_WORK = 1 << 18  # multiplications that are worth waking a thread for
 _PANEL = PANEL_VECTORS * LANES
+_SUMS = _TILE * _PANEL
 _DEPTH = 96  # words of a panel of weights that stay in L1
 _ENOUGH_TILES = 8  # for each thread. With fewer, each panel of a tile is a task of its own.
 
@@ -71,7 +73,7 @@ def multiply(
     _multiply_kernel[tiles * panels, max(1, (tiles if is_small else run) * panels)](
         out, words, weights, edges, or_empty(table, 2, torch.int32), np.array([0, len(out)]) if bounds is None else bounds,
         or_empty(bias, 1, torch.float32), or_empty(residual, 2, out.dtype), relu, tile,
-        scratch(_TILE * _PANEL), scratch(3, _AHEAD, dtype=torch.int64), strays := np.zeros(1, bool),
+        strays := np.zeros(1, bool),
     )  # fmt: skip
     if strays[0]:
         raise IndexError(f"the table names a row past the {len(x)} that the features have")
@@ -100,7 +102,7 @@ def outer_sums(out: Tensor, grad: Tensor, x: Tensor, starts: Tensor | None = Non
     )
     _outer_kernel[parts * offsets * blocks, 1](
         partial, grad, x, ends, or_empty(pairs, 2, torch.int32), parts, least, edges, left, left.view(words), right,
-        np.arange(_BLOCK_CHANNELS), np.arange(_BLOCK_CHANNELS) * width, scratch(_AHEAD, dtype=torch.int64),
+        np.arange(_BLOCK_CHANNELS), np.arange(_BLOCK_CHANNELS) * width,
     )  # fmt: skip
     _add_parts_kernel[c, max(8, 4096 // max(1, parts * offsets * width))](Strided(out.mT), partial, parts)
 
@@ -160,11 +162,11 @@ def _want(ahead, lines, x, start, stop):
 
 
 @Kernel
-def _multiply_kernel(task, out, x, weights, edges, table, bounds, bias, residual, has_relu, tile, sums, lists, strays):
+def _multiply_kernel(task, out, x, weights, edges, table, bounds, bias, residual, has_relu, tile, strays):
     """An item is one panel of one tile. For each offset it lists the tile's pairs, and multiplies only those."""
-    words, panels, sums, lists = x.shape[1], len(edges) - 1, sums[task.thread], lists[task.thread]
+    words, panels, sums = x.shape[1], len(edges) - 1, on_stack(_SUMS, np.float32)
     offsets, steps = table.shape[1] if len(table) else len(bounds) - 1, (words + _DEPTH - 1) // _DEPTH
-    sources, targets, ahead = at(lists, 0), at(lists, _AHEAD), at(lists, 2 * _AHEAD)
+    sources, targets, ahead = on_stack(_TILE, np.int64), on_stack(_TILE, np.int64), on_stack(_AHEAD, np.int64)
     for item in range(task.start, task.stop):
         first, panel = item // panels * tile, item % panels
         rows, left = min(tile, len(out) - first), edges[panel]
@@ -199,8 +201,8 @@ def _multiply_kernel(task, out, x, weights, edges, table, bounds, bias, residual
                 start, stop = step * words // steps, (step + 1) * words // steps
                 factors = at(weights, left * offsets * words + (k * words + start) * width)
                 add_products(
-                    at(sums, 0), targets, at(x, start), sources, count, 1, factors, width, stop - start, width // LANES,
-                    at(lists, 2 * _AHEAD + step * (lines // steps)), lines // steps,
+                    sums, targets, at(x, start), sources, count, 1, factors, width, stop - start, width // LANES,
+                    ahead, step * lines // steps, (step + 1) * lines // steps,
                 )  # fmt: skip
 
         for row in range(rows):
@@ -227,7 +229,7 @@ def _gather_words(out, first_word, x, left, right, pairs, side, start, stop, per
 
 
 @Kernel
-def _outer_kernel(task, partial, grad, x, starts, pairs, parts, least, edges, left, words, right, columns, places, ahead):
+def _outer_kernel(task, partial, grad, x, starts, pairs, parts, least, edges, left, words, right, columns, places):
     """A task is one part of one offset's pairs, for a block of input channels. `words` is `left`, typed by its use."""
     offsets, channels, width = len(starts) - 1, x.shape[1], partial.shape[1]
     blocks = (channels + _BLOCK_CHANNELS - 1) // _BLOCK_CHANNELS
@@ -245,18 +247,18 @@ def _outer_kernel(task, partial, grad, x, starts, pairs, parts, least, edges, le
         stop = min(end, start + _STEP * per_word)
         _gather_words(left, own, x, low, high, pairs, np.intp(0), start, stop, per_word)
         _gather_words(right, own, grad, np.intp(0), width, pairs, np.intp(1), start, stop, per_word)
-        wanted, lines, panels = at(ahead[task.thread], 0), 0, len(edges) - 1
+        ahead, lines, panels = on_stack(_AHEAD, np.int64), 0, len(edges) - 1
         for pair in range(stop, min(end, stop + _STEP * per_word) if looks_ahead else 0):
             source, target = (pairs[0, pair], pairs[1, pair]) if len(pairs) else (pair, pair)
-            lines = _want(wanted, lines, x, source * channels + low, source * channels + high)
-            lines = _want(wanted, lines, grad, target * grad.shape[1], (target + 1) * grad.shape[1])
+            lines = _want(ahead, lines, x, source * channels + low, source * channels + high)
+            lines = _want(ahead, lines, grad, target * grad.shape[1], (target + 1) * grad.shape[1])
         for panel in range(panels):
             add_products(
                 at(partial, (matrix * channels + low) * width + edges[panel]), at(places, 0),
                 at(words, own * left.shape[1]), at(columns, 0), high - low, left.shape[1],
                 at(right, own * right.shape[1] + edges[panel]), right.shape[1],
                 (stop - start + per_word - 1) // per_word, (edges[panel + 1] - edges[panel]) // LANES,
-                at(ahead[task.thread], panel * (lines // panels)), lines // panels,
+                ahead, panel * lines // panels, (panel + 1) * lines // panels,
             )  # fmt: skip
 
 

@@ -15,16 +15,17 @@ PANEL_VECTORS = max(_BLOCK_ROWS)
 
 
 @intrinsic
-def add_products(typing, out, out_rows, a, a_rows, rows, a_step, b, b_step, depth, vectors, ahead, lines):
+def add_products(typing, out, out_rows, a, a_rows, rows, a_step, b, b_step, depth, vectors, ahead, first_line, end_line):
     """`out[out_rows[r]:] += Σ_i a[a_rows[r] + i·a_step]·b[i·b_step:]`, for `r < rows` and `i < depth`.
 
     The slices are `vectors·LANES` wide, and no two rows of `out` may be the same. If `a` points to int32, each of
     its words and of `b`'s holds two bfloat16 values that follow each other along `i`. Between its blocks it
-    prefetches the first `lines` addresses of `ahead`, so that memory works while it multiplies.
+    prefetches the addresses `ahead[first_line:end_line]`, so that memory works while it multiplies.
     """
 
     def generate(context, builder, signature, values):
-        *operands, vectors, ahead, lines = values
+        *operands, vectors, ahead, first_line, end_line = values
+        ahead, lines = builder.gep(ahead, [first_line]), builder.sub(end_line, first_line)
         rows, done = operands[4], builder.append_basic_block()
         lines_per_row = builder.sdiv(builder.add(lines, rows), call(builder, "llvm.smax.i64", I64, rows, I64(1)))
         switch = builder.switch(vectors, done)
@@ -39,7 +40,7 @@ def add_products(typing, out, out_rows, a, a_rows, rows, a_step, b, b_step, dept
         builder.position_at_end(done)
 
     size = types.intp
-    return types.void(out, out_rows, a, a_rows, size, size, b, size, size, size, ahead, size), generate
+    return types.void(out, out_rows, a, a_rows, size, size, b, size, size, size, ahead, size, size), generate
 
 
 def _prefetch(builder: ir.IRBuilder, addresses: ir.Value, start: ir.Value, stop: ir.Value) -> None:

@@ -4,10 +4,8 @@ Numba's `prange` is not used. It starts a second pool, whose idle threads spin a
 `torch.set_num_threads`, and it ends a forked process.
 """
 
-import ctypes
 import hashlib
 import logging
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -26,16 +24,12 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from sparsefuse.ops.cpu.simd import FEATURES
+from sparsefuse.ops.cpu.threads import GOMP_PARALLEL
 
 # Without Numba's runtime a kernel cannot allocate, and its threads share no reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _ELEMENTS = 1 << 16  # in a task of a kernel that only streams through memory
 _SOURCES = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))).digest()
-
-# Looked up through torch's own library, so that it is the OpenMP whose threads torch keeps. Windows has none.
-_GOMP_PARALLEL = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value
-if hasattr(os, "register_at_fork"):  # those threads do not survive a fork, and a child would wait for them for ever
-    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 helper = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)  # a function that kernels call
 
@@ -78,8 +72,8 @@ class Kernel:
             entry = self._entries[key] = _compile(self._body, key)
         threads = torch.get_num_threads() if size > grain else 1
         counters = np.zeros(2, np.int64)  # of the threads that have joined, and of the tasks that were taken
-        if threads == 1 or _GOMP_PARALLEL:
-            entry(_GOMP_PARALLEL if threads > 1 else 0, threads, counters, size, grain, args)
+        if threads == 1 or GOMP_PARALLEL:
+            entry(GOMP_PARALLEL if threads > 1 else 0, threads, counters, size, grain, args)
         else:
             list(_pool(threads).map(lambda _: entry(0, 1, counters, size, grain, args), range(threads)))
 
@@ -110,19 +104,23 @@ def _empty(ndim: int, dtype: torch.dtype) -> np.ndarray:
 
 def _argument(arg: Any) -> tuple[Any, Any]:
     """The value that a kernel gets, and what tells its type."""
-    if isinstance(arg, Strided):
-        array = _array(arg.values) if isinstance(arg.values, Tensor) else arg.values
-        return array, (array.dtype, array.ndim, "A")
-    if isinstance(arg, Tensor):
-        arg = _array(arg)
-    if isinstance(arg, np.ndarray):
-        assert arg.flags.c_contiguous
-        return arg, (arg.dtype, arg.ndim, "C")
-    return arg, type(arg)
+    kind, layout = type(arg), "C"
+    if kind in (int, bool, float):
+        return arg, kind
+    if kind is Strided:
+        arg, layout = arg.values, "A"
+    elif isinstance(arg, np.generic):
+        return arg, kind
+    array = arg if isinstance(arg, np.ndarray) else _array(arg)
+    flags = array.flags
+    assert flags.c_contiguous or layout == "A"
+    return array, (array.dtype, array.ndim, layout, not flags.writeable)
 
 
 def _array(x: Tensor) -> np.ndarray:
-    return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).numpy(force=True)
+    if x.dtype == torch.bfloat16:
+        return x.view(torch.uint16).numpy()
+    return (x.detach() if x.requires_grad else x).numpy()
 
 
 @cache

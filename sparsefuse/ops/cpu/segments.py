@@ -105,7 +105,8 @@ def _argmax_kernel(task, out, best, x, bounds):
     for row in range(bounds[cloud + 1] - 1, bounds[cloud] - 1, -1):
         for column in range(0, width, LANES):
             value = load(x, row, column)
-            if wins := lane_bits(value == load(best, cloud, column)) | ~lane_bits(value == value) & (1 << LANES) - 1:
+            wins = lane_bits(value == load(best, cloud, column)) | ~lane_bits(value == value) & (1 << LANES) - 1
+            if wins:
                 for lane in range(min(LANES, width - column)):
                     if wins >> lane & 1:
                         out[cloud, column + lane] = row

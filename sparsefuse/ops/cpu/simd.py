@@ -197,16 +197,32 @@ def at(typing, x, offset):
     return types.CPointer(x.dtype)(x, types.intp), generate
 
 
+@intrinsic(prefer_literal=True)
+def on_stack(typing, size, dtype):
+    """A pointer to room for a constant number of values, which lasts as long as the task."""
+
+    def generate(context, builder, signature, values):
+        room = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), size.literal_value)
+        room.align = 64
+        return room
+
+    return types.CPointer(dtype.dtype)(size, dtype), generate
+
+
 def _access(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, stored: ir.Value | None) -> Any:
-    """Reads or writes the lanes at `[row, column]` that lie inside the row. A 1-D array is one row."""
+    """Reads or writes the lanes at `[row, column]` that lie inside the row. A 1-D array or a pointer is one row."""
     kind = signature.args[0]
-    assert kind.layout == "C" and kind.dtype in (types.float32, types.uint16), kind
-    array = context.make_array(kind)(context, builder, values[0])
+    assert kind.dtype in (types.float32, types.uint16), kind
     row, column = (context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2))
-    width = builder.extract_value(array.shape, kind.ndim - 1)
+    if isinstance(kind, types.CPointer):
+        start, left = values[0], I64(LANES)
+    else:
+        assert kind.layout == "C", kind
+        array = context.make_array(kind)(context, builder, values[0])
+        width = builder.extract_value(array.shape, kind.ndim - 1)
+        start, left = builder.gep(array.data, [builder.mul(row, width)]), builder.sub(width, column)
     lanes, suffix = (FLOATS, f"v{LANES}f32.p0") if kind.dtype == types.float32 else (HALVES, f"v{LANES}i16.p0")
-    place = builder.bitcast(builder.gep(array.data, [builder.add(builder.mul(row, width), column)]), lanes.as_pointer())
-    left = builder.sub(width, column)
+    place = builder.bitcast(builder.gep(start, [column]), lanes.as_pointer())
     result = cgutils.alloca_once_value(builder, lanes(None))
     with builder.if_else(builder.icmp_signed(">=", left, I64(LANES)), likely=True) as (whole, partial):
         with whole:  # a mask would slow a stream through memory to half, even with AVX-512
