@@ -64,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("--overwrite", action="store_true", help="replace outputs that exist, finished or not ours")
     predict.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     predict.add_argument("--engine", help="replace the engine that the model trained on")
-    predict.add_argument("--dtype", default="auto", help="float32, bfloat16 or float16 (default: the fastest that agrees)")
+    predict.add_argument(
+        "--dtype", default="auto", help="float32, bfloat16 or float16 (default: the fastest that agrees)"
+    )
     predict.set_defaults(run=_predict)
 
     info = commands.add_parser("info", help="show a scan's fields, extent, density and labels")
@@ -82,6 +84,10 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="check and time ops, models and commands beside their peers")
     bench.add_argument("--data", metavar="PATH", help="S3DIS, or your own scan or folder (default: generated rooms)")
     bench.add_argument("--baselines", metavar="DIR", help="a folder of baseline networks; its code is run")
+    bench.add_argument("--against", metavar="DIR", help="a checkout of another version, whose training steps are peers")
+    bench.add_argument(
+        "--predict", nargs=2, metavar=("CHECKPOINT", "SCAN"), help="also label this LAZ file, beside PDAL"
+    )
     bench.add_argument("--device", help="cpu or cuda (default: cuda if there is one)")
     bench.add_argument(
         "--only", metavar="TEXT", default="", help="run the cases whose name holds this text, or any of a|b"
@@ -149,4 +155,5 @@ def _doctor(args: argparse.Namespace) -> None:
 def _bench(args: argparse.Namespace) -> None:
     from sparsefuse.bench import bench
 
-    bench(args.data, args.baselines, args.device, args.only, args.points, args.repeats, args.json, args.plot, args.list)
+    peers = args.baselines, args.against, args.predict
+    bench(args.data, *peers, args.device, args.only, args.points, args.repeats, args.json, args.plot, args.list)

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import logging
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,7 +19,7 @@ def starting_up() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-    atexit.register(gc.freeze)
+    atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else gc.freeze())  # Triton reports what is left
     set_up_process()
 
 

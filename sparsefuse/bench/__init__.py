@@ -2,6 +2,7 @@
 
 import platform
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -23,6 +24,8 @@ _CASES = network_cases, layer_cases, point_cases, scatter_cases, command_cases
 def bench(
     data: str | None,
     baselines: str | None,
+    against: str | None,
+    to_label: Sequence[str] | None,
     device: str | None,
     only: str,
     points: int,
@@ -32,7 +35,7 @@ def bench(
     list_only: bool = False,
 ) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        work = Workload(data, baselines, device, points, Path(scratch))
+        work = Workload(data, baselines, against, to_label, device, points, Path(scratch))
         repeats = (50 if work.on_gpu else 5) if repeats is None else repeats
         require_positive(repeats=repeats)
         cases = [case for group in _CASES for case in group(work)]
@@ -46,11 +49,11 @@ def bench(
 
 
 def _run(cases: list[Case], work: Workload, repeats: int, json_file: str | None, plot_file: str | None) -> None:
-    machine, console, rows = Machine(work.device, work.dtype), Console(markup=False, highlight=False), []
+    machine, console, rows = Machine(work.device), Console(markup=False, highlight=False), []
     hardware = torch.cuda.get_device_name(work.device) if work.on_gpu else f"{platform.machine()} CPU"
     setting = (
         f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}, {work.dtype}, "
-        f"{machine.flops / 1e9:,.0f} GFLOP/s, {machine.bandwidth / 1e9:,.0f} GB/s, {work.source}"
+        f"{machine.flops(work.dtype) / 1e9:,.0f} GFLOP/s, {machine.bandwidth / 1e9:,.0f} GB/s, {work.source}"
     )
     console.print(setting, soft_wrap=True)
     for case in cases:

@@ -1,13 +1,17 @@
-"""Whole commands, as a user waits for them. Each is timed once, on files made from the workload's rooms."""
+"""Whole commands, as a user waits for them. Most are timed once, on files made from the workload's rooms."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, suppress
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
+from subprocess import PIPE
 from time import perf_counter, sleep
 from typing import Any
 
@@ -23,7 +27,9 @@ from sparsefuse.bench.workload import Workload
 from sparsefuse.data import S3DIS
 
 _CONFIGS = "sparsefuse_s3dis_small", "pvc_sparse_s3dis_small"
+_FULL_CONFIGS = {"sparsefuse_s3dis": 10, "pvc_sparse_s3dis": 2}  # and their steps of warming up
 _WARM_UP, _STEPS = 10, 40
+_CACHES = "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR"
 _FIRST_CALL = """
 import sys, torch, sparsefuse as sf
 model = sf.optimize(sf.build(sf.load_config(sys.argv[1]).model).to(sys.argv[2]))
@@ -61,8 +67,17 @@ def command_cases(work: Workload) -> Iterator[Case]:
         return Measured((losses[-1].wall_time - losses[0].wall_time) / (losses[-1].step - losses[0].step))
 
     def bare_step(config: str) -> Measured:
-        python("-m", "sparsefuse.bench.bare", config, rooms(), device, _WARM_UP, _STEPS)
-        return Measured(float((work.scratch / "log").read_text().split()[-1]))
+        with closing(steps(config)) as seconds:
+            return Measured(fmean(islice(seconds, _WARM_UP, _STEPS)))
+
+    def steps(config: str, *options: str, checkout: Path | None = None) -> Generator[float, None, None]:
+        path = checkout / "configs" / f"{config}.py" if checkout else config
+        return _steps(work.scratch, checkout, path, rooms(), device, *options)
+
+    def stepping(config: str, *options: str, checkout: Path | None = None) -> Trial:
+        seconds = steps(config, *options, checkout=checkout)
+        sum(islice(seconds, _FULL_CONFIGS[config]))
+        return Trial(lambda _: Measured(next(seconds)))
 
     def predict(size: int) -> Measured:
         xyz = work.floor_plan(size, 0)[:size]
@@ -71,7 +86,7 @@ def command_cases(work: Workload) -> Iterator[Case]:
         return python("-m", "sparsefuse", "predict", *words, "--unit", "m", "--device", device)
 
     def first_call(config: str, kernels: str) -> Measured:
-        return python("-c", _FIRST_CALL, config, device, TRITON_CACHE_DIR=str(work.scratch / kernels))
+        return python("-c", _FIRST_CALL, config, device, **dict.fromkeys(_CACHES, str(work.scratch / kernels)))
 
     yield _case("Command --help", {"sparsefuse": lambda: python("-m", "sparsefuse", "--help")})
     count = sum(map(len, work.rooms))
@@ -87,11 +102,27 @@ def command_cases(work: Workload) -> Iterator[Case]:
             f"Command train, a step of {config}",
             {"with its loader": partial(logged_step, config), "bare": partial(bare_step, config)},
         )
+    for config in _FULL_CONFIGS:
+        contenders = [Contender("sparsefuse", partial(stepping, config))]
+        if work.has_bfloat16 or work.on_gpu:
+            contenders.append(Contender("sparsefuse, --amp", partial(stepping, config, "--amp")))
+        if work.against:
+            contenders.append(Contender(work.against.name, partial(stepping, config, checkout=work.against), peer=True))
+        yield Case(f"Bare step of {config}", lambda number: None, contenders, repeats=50)
     yield _case(
         "Command test", {"sparsefuse": lambda: python("-m", "sparsefuse", "test", trained(_CONFIGS[0]) / "last.ckpt")}
     )
     for size in (50 * work.points, 500 * work.points):
         yield _case(f"Command predict, {size:,} points of LAZ", {"sparsefuse": partial(predict, size)})
+    if work.to_label:
+        checkpoint, scan = work.to_label
+        words = "-m", "sparsefuse", "predict", checkpoint, scan, "-o", "own.laz", "--overwrite", "--device", device
+        calls: dict[str, Callable[[], Measured]] = {"sparsefuse": partial(python, *words)}
+        if pdal := shutil.which("pdal"):
+            calls["PDAL's SMRF, ground alone"] = partial(
+                _command, work.scratch, pdal, "translate", scan, "smrf.laz", "smrf"
+            )
+        yield _case(f"Command predict, {scan.name}", calls)._replace(repeats=5)
     for config in ("pvc_sparse_s3dis", "sparsefuse_s3dis", "apcf_s3dis"):
         calls = {name: partial(first_call, config, config) for name in ("cold kernel cache", "warm")}
         yield _case(f"First call of {config} in a new process", calls, peers=False)
@@ -105,12 +136,38 @@ def _case(name: str, calls: Mapping[str, Callable[[], Measured]], peers: bool = 
     return Case(name, lambda number: None, contenders, repeats=1)
 
 
+def _environment(folder: Path, **changes: str) -> dict[str, str]:
+    return {**os.environ, "SPARSEFUSE_CACHE": str(folder / "cache"), **changes}
+
+
+def _steps(folder: Path, checkout: Path | None, *words: Any) -> Generator[float, None, None]:
+    """The seconds of each step that `bare.py` takes, on the package in `checkout` or else on this one."""
+    command = [sys.executable, str(Path(__file__).with_name("bare.py")), *map(str, words)]
+    environment = _environment(folder, **({"PYTHONPATH": str(checkout)} if checkout else {}))
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            command, cwd=folder, env=environment, text=True, stdin=PIPE, stdout=PIPE, stderr=log
+        ) as process,
+    ):
+        assert process.stdout is not None
+        while True:
+            print(file=process.stdin, flush=True)
+            if not (line := process.stdout.readline()):
+                log.seek(0)
+                raise RuntimeError(log.read()[-2000:])
+            yield float(line)
+
+
 def _python(folder: Path, *words: Any, **environment: str) -> Measured:
-    environment = {**os.environ, "SPARSEFUSE_CACHE": str(folder / "cache"), **environment}
+    return _command(folder, sys.executable, *words, **environment)
+
+
+def _command(folder: Path, *words: Any, **environment: str) -> Measured:
     with (folder / "log").open("w") as log:
         start = perf_counter()
         process = subprocess.Popen(
-            [sys.executable, *map(str, words)], cwd=folder, env=environment, stdout=log, stderr=log
+            [*map(str, words)], cwd=folder, env=_environment(folder, **environment), stdout=log, stderr=log
         )
         peak = 0
         while process.poll() is None:  # a child's own rusage would start from this process's peak

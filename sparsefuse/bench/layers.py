@@ -21,14 +21,22 @@ from sparsefuse.structures import SparseTensor
 from sparsefuse.structures.sparse_tensor import cubes
 
 MODES: dict[Mode, str] = {"forward": "forward", "backward": "forward and backward"}
+_SHUFFLED = "Layer on shuffled rows"
+_WIDTHS = 16, 32, 64, 128, 256
 
 
 def layer_cases(work: Workload) -> Iterator[Case]:
     """A 3×3×3 submanifold convolution, and a strided one with its way back, on each engine and each package."""
-    shapes = [("Layer", rooms, width) for rooms in ((1, 12) if work.on_gpu else (1,)) for width in (32, 64, 128, 256)]
-    shapes += [("Layer", 3, 48), ("Down and up", 1, 72), ("Down and up", 10, 72)]
+    shapes = [("Layer", rooms, width) for rooms in ((1, 12) if work.on_gpu else (1,)) for width in _WIDTHS]
+    shapes += [
+        ("Layer", 3, 48),
+        (_SHUFFLED, 1, 40),
+        (_SHUFFLED, 3, 88),
+        ("Down and up", 1, 72),
+        ("Down and up", 10, 72),
+    ]
     for (kind, rooms, width), mode in product(shapes, MODES):
-        timed, is_single = partial(trial, work, mode), kind == "Layer"
+        timed, is_single = partial(trial, work, mode), kind != "Down and up"
         contenders = [
             Contender(
                 f"sparsefuse on {engine}",
@@ -36,6 +44,8 @@ def layer_cases(work: Workload) -> Iterator[Case]:
             )
             for engine in installed_engines()
         ]
+        if work.has_bfloat16:
+            contenders.insert(1, Contender("sparsefuse, bfloat16", partial(contenders[0].prepare, bfloat16=True)))  # type: ignore[call-arg]
         for name, package in work.spconvs().items() if work.on_gpu or mode == "forward" else ():
             prepare = partial(timed, partial(_spconv, package, width, is_single), partial(_on_spconv, package))
             contenders += with_one_thread(work, Contender(name, prepare, peer=True))
@@ -43,7 +53,7 @@ def layer_cases(work: Workload) -> Iterator[Case]:
             prepare = partial(timed, partial(_minkowski, width, is_single), _on_minkowski, halves=False)
             contenders.append(Contender("MinkowskiEngine", prepare, peer=True))
         name = f"{kind} {MODES[mode]}, {rooms} room{'s' * (rooms > 1)} × {width}"
-        yield Case(name, partial(voxel_batch, work, rooms, width), contenders)
+        yield Case(name, partial(voxel_batch, work, rooms, width, shuffled=kind == _SHUFFLED), contenders)
 
 
 def scatter_cases(work: Workload) -> Iterator[Case]:
@@ -71,8 +81,9 @@ def _reduce(name: str, backend: str, _: nn.Module, x: Tensor, ends: Tensor, rows
     return ops.scatter(x, rows, size, name.removeprefix("voxel "), backend)
 
 
-def voxel_batch(work: Workload, rooms: int, channels: int, number: int) -> tuple:
+def voxel_batch(work: Workload, rooms: int, channels: int, number: int, shuffled: bool = False) -> tuple:
     cells = work.voxels(rooms, number)
+    cells = cells[torch.randperm(len(cells))] if shuffled else cells
     return work.features(len(cells), channels), cells, rooms, (cells[:, 1:].amax(0) // 2 * 2 + 2).tolist()
 
 

@@ -13,14 +13,18 @@ from sparsefuse.process import release_memory
 
 
 class Machine:
-    """`flops` and `bandwidth` are the best of a few large products and copies."""
+    """Its `bandwidth` and its `flops` are the best of a few large copies and products."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, side = device, 8192 if device.type == "cuda" else 1024
-        matrix = torch.randn(side, side, device=device).to(dtype)
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         source, target = (torch.ones(1 << 27, dtype=torch.uint8, device=device) for _ in range(2))
-        self.flops = 2 * side**3 / min(self.seconds(lambda: ops.linear(matrix, matrix)) for _ in range(5))
         self.bandwidth = 2 * source.nbytes / min(self.seconds(lambda: target.copy_(source)) for _ in range(5))
+
+    def flops(self, dtype: torch.dtype) -> float:
+        """Measured anew on each call, since a shared machine's peak drifts. On a CPU the factors stay in cache."""
+        rows, inner, columns = (8192, 8192, 8192) if self.device.type == "cuda" else (4096, 768, 256)
+        x, weight = (torch.randn(size, inner, device=self.device).to(dtype) for size in (rows, columns))
+        return 2 * rows * inner * columns / min(self.seconds(lambda: ops.linear(x, weight)) for _ in range(7))
 
     def seconds(self, call: Callable[[], object]) -> float:
         self._wait()

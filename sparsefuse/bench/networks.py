@@ -95,7 +95,8 @@ def _scaling(work: Workload) -> Iterator[Case]:
 def _ours(work: Workload, mode: Mode, network: Callable[[], nn.Module], forward: Forward) -> list[Contender]:
     plain = Contender("sparsefuse", partial(trial, work, mode, network, forward))
     fast = Contender("sparsefuse, optimized", partial(trial, work, "optimized", network, forward))
-    return [fast, plain] if mode == "forward" else [plain]
+    halves = Contender(f"{fast.name}, bfloat16", partial(trial, work, "optimized", network, forward, bfloat16=True))
+    return [fast, *[halves] * work.has_bfloat16, plain] if mode == "forward" else [plain]
 
 
 def _unpacked(make: Callable[[int, int], Points], size: int) -> Callable[[int], tuple]:

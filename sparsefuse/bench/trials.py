@@ -1,6 +1,7 @@
 """The three ways that a module is run, each checked against float64."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -25,19 +26,21 @@ def trial(
     forward: Forward,
     plain: Forward | None = None,
     halves: bool = True,
+    bfloat16: bool = False,
 ) -> Trial:
     """A batch is a tuple that starts with the features. `backward` gives their gradient, and `step` trains the module.
 
-    The oracle is `plain` on a float64 copy on the CPU. Without one, it is `forward` on the native engine's portable
-    path, which the tests hold to dense convolutions and to the papers' equations.
+    The oracle is `plain` on a float64 copy on the CPU. Without one, it is `forward` on the native engine's plain
+    definitions, which the tests hold to dense convolutions and to the papers' equations.
     """
-    dtype = work.dtype if halves and mode != "step" else torch.float32
+    products = torch.bfloat16 if bfloat16 else work.dtype if halves else torch.float32
+    dtype = torch.float32 if mode == "step" else products
     module = _without_dropout(build()).to(work.device, dtype).train(mode in ("backward", "step"))
     fast = optimize(module) if mode == "optimized" else module
     optimizer = torch.optim.Adam(module.parameters(), fused=True) if mode == "step" else None
 
     def run(batch: tuple) -> Tensor:
-        with torch.autocast(work.device.type, torch.float16, enabled=work.on_gpu and mode == "step" and halves):
+        with torch.autocast(work.device.type, products) if products != dtype else nullcontext():
             out = _passes(mode, forward, fast, batch[0].to(dtype), *batch[1:])
         if optimizer:
             optimizer.step()
@@ -51,7 +54,8 @@ def trial(
             expected = _passes(mode, plain or forward, exact, batch[0].to(dtype).to(device, torch.float64), *rest)
         values = batch[0].numel() + expected.numel() + sum(weight.numel() for weight in module.parameters())
         passes = 2 if module.training else 1
-        return Verdict(partial(differing, expected), counter.get_total_flops(), passes * values * work.dtype.itemsize)
+        wrong = partial(differing, expected, is_rounded=bfloat16)
+        return Verdict(wrong, counter.get_total_flops(), passes * values * products.itemsize, products)
 
     return Trial(run, oracle)
 

@@ -1,6 +1,7 @@
 """The inputs and the baselines of a benchmark run. Each input comes in endless variants, picked by a number."""
 
 import runpy
+from collections.abc import Sequence
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from sparsefuse import io
 from sparsefuse.data import S3DIS, Blocks, GeneratedRooms, Room
 from sparsefuse.data.room import point_spacing
 from sparsefuse.errors import InputError, require_positive
+from sparsefuse.ops.dispatch import has_fast_bfloat16
 from sparsefuse.structures import Points
 
 CHANNELS, CLASSES = 6, 13
@@ -23,13 +25,29 @@ _PATCH, _SPACING = 58_000, 0.045  # a scan is cut and scaled into patches like t
 
 
 class Workload:
-    def __init__(self, data: str | None, baselines: str | None, device: str | None, points: int, scratch: Path) -> None:
+    def __init__(
+        self,
+        data: str | None,
+        baselines: str | None,
+        against: str | None,
+        to_label: Sequence[str] | None,
+        device: str | None,
+        points: int,
+        scratch: Path,
+    ) -> None:
         require_positive(points=points)
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         if device not in ("cpu", "cuda" if torch.cuda.is_available() else "cpu"):
             raise InputError(f"there is no device '{device}' here")
         self.device, self.on_gpu, self.points, self.scratch = torch.device(device), device == "cuda", points, scratch
         self.dtype = torch.float16 if self.on_gpu else torch.float32
+        self.has_bfloat16 = not self.on_gpu and has_fast_bfloat16()  # which is then timed beside float32
+        self.against = Path(against).resolve() if against else None
+        if self.against and not (self.against / "sparsefuse" / "__init__.py").is_file():
+            raise InputError(f"--against: '{against}' is not a checkout of sparsefuse")
+        self.to_label = [Path(file).resolve() for file in to_label or ()]
+        if missing := [file for file in self.to_label if not file.is_file()]:
+            raise InputError(f"--predict: '{missing[0]}' is not a file")
         self.baselines = {kind: _load(Path(baselines), kind) if baselines else {} for kind in ("pvc", "unet")}
         if baselines and not any(self.baselines.values()):
             raise InputError(f"'{baselines}' holds no file named *pvc*.py or *unet*.py that defines Network")

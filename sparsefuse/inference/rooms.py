@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from sparsefuse.data import Blocks, Room
-from sparsefuse.inference.voter import Voter
 from sparsefuse.data.blocks import Block
+from sparsefuse.inference.voter import Voter
 from sparsefuse.ops.cpu.neighbors import few_nearest
 from sparsefuse.ops.cpu.threads import side_by_side
 from sparsefuse.ops.cpu.windows import add_votes, as_shares, local_coordinates

@@ -34,7 +34,7 @@ def read(path: Path) -> Scan:
 
 
 def chunks(path: Path, size: int, names: Sequence[str] | None, spool: Path | None = None) -> Iterator[Scan]:
-    """`names` may hold `color` and `normal` beside fields. What the file lacks is left out. See `_records` for `spool`."""
+    """`names` may hold `color` and `normal` beside fields. What the file lacks is left out."""
     peak = 0.0
     with _open(path) as reader:
         if (names is None or "color" in names) and "red" in reader.header.point_format.dimension_names:
@@ -76,7 +76,7 @@ def annotate(source: Path, path: Path, suffix: str, size: int, added: Additions,
 
 
 def _copy_shared(old: np.ndarray, new: np.ndarray) -> None:
-    """The fields that both kinds of record have. Those that lead in both go as one run of bytes, which is far faster."""
+    """The fields that both kinds of record have. Those that lead in both go as one run of bytes, which is faster."""
     shared = [name for name in old.dtype.names if new.dtype[name] == old.dtype[name]]
     moved = [name for name in old.dtype.names if old.dtype.fields[name] != new.dtype.fields[name]]
     leading = min((old.dtype.fields[name][1] for name in moved), default=old.itemsize)

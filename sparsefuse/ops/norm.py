@@ -21,7 +21,9 @@ def batch_norm(
     A `SyncBatchNorm`, or a norm with `is_synchronized`, takes its statistics over all ranks, on a CPU too.
     """
     if x.shape[1:] != norm.weight.shape or (residual is not None and residual.shape != x.shape):
-        raise InputError(f"features of shape {list(x.shape)} do not fit their residual or a norm of {norm.num_features}")
+        raise InputError(
+            f"features of shape {list(x.shape)} do not fit their residual or a norm of {norm.num_features}"
+        )
     statistics = norm.running_mean, norm.running_var
     residual = None if residual is None else residual.to(x.dtype)
     if not norm.training:
@@ -33,7 +35,14 @@ def batch_norm(
 
 @composite(lambda *args: _FrozenNorm.apply(*args))
 def _frozen(
-    x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, mean: Tensor, variance: Tensor, eps: float, relu: bool
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    residual: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    eps: float,
+    relu: bool,
 ) -> Tensor:
     return _finish(nn.functional.batch_norm(x, mean, variance, weight, bias, eps=eps), residual, relu)
 

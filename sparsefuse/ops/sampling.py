@@ -22,7 +22,9 @@ def _farthest(coord: Tensor, bounds: Tensor, count: int) -> Tensor:
     out = bounds.new_full((len(bounds) - 1, count), -1)
     for cloud, span in enumerate(spans(bounds)):
         points = coord[span]
-        nearest = points.new_full((len(points),), torch.inf)  # the squared distance to the sample, or -1 for a row in it
+        nearest = points.new_full(
+            (len(points),), torch.inf
+        )  # the squared distance to the sample, or -1 for a row in it
         for step in range(min(count, len(points))):
             last = nearest.argmax()
             nearest = nearest.minimum((points - points[last]).square().sum(1))

@@ -39,7 +39,7 @@ class Sites:
     def index(self) -> tuple[Tensor, Tensor | None]:
         """int32 rows, either one for each cell of the box, or [V] beside their sorted keys."""
         if self._index is None:
-            keys = self.box.keys(self.coords)
+            keys = self._keys
             if self.box.cells <= min(_MAX_DENSE, _DENSE_CELLS * len(keys) + 4096):
                 rows = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
                 self._index = rows.new_full((self.box.cells,), -1).scatter_(0, keys, rows), None
@@ -47,6 +47,10 @@ class Sites:
                 keys, rows = sort_keys(keys, self.box.bits)
                 self._index = rows, keys
         return self._index
+
+    @cached_property
+    def _keys(self) -> Tensor:
+        return self.box.keys(self.coords)
 
     @cached_property
     def real(self) -> Tensor:
@@ -91,7 +95,10 @@ class Sites:
         if self.box.cells > MAX_CELLS:
             return len(distinct(self.coords, self.box)[0]) < len(self.coords)
         rows, keys = self.index
-        return int((rows >= 0).count_nonzero()) < len(self.coords) if keys is None else bool((keys.diff() == 0).any())
+        if keys is not None:
+            return int(keys.diff().count_nonzero()) + 1 < len(keys)
+        own = torch.arange(len(self.coords), dtype=torch.int32, device=rows.device)
+        return not torch.equal(rows.index_select(0, self._keys), own)  # of rows that share a cell, it holds only one
 
     def floored(self, stride: tuple[int, int, int]) -> "Sites":
         """The distinct `floor(c / stride)`: MinkowskiEngine's rule."""

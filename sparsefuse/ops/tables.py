@@ -54,4 +54,6 @@ def _row_order(table: Tensor) -> Tensor:
 @operator(lambda table, inputs: table.new_empty((inputs, table.shape[1])))
 def _reverse_table(table: Tensor, inputs: int) -> Tensor:
     numbers = torch.arange(len(table), dtype=torch.int32, device=table.device)[:, None].expand_as(table)
-    return table.new_full((inputs + 1, table.shape[1]), -1).scatter_(0, table.long().remainder(inputs + 1), numbers)[:-1]
+    return table.new_full((inputs + 1, table.shape[1]), -1).scatter_(0, table.long().remainder(inputs + 1), numbers)[
+        :-1
+    ]

@@ -52,7 +52,9 @@ def voxelize(unit: Normalized, clouds: Segments, size: int) -> Voxelized:
 def cube_cells(coord: Tensor, clouds: Segments, size: float) -> tuple[Tensor, Tensor]:
     """Each point's cube from its cloud's lowest corner, int64 [N, 4], and its place in there from 0 to 1, [N, 3]."""
     coord = coord.detach().to(wide(coord))
-    return _cube_cells(coord.new_empty(0, dtype=torch.float32), coord, cloud_corners(coord, clouds)[0], clouds.owner, size)
+    return _cube_cells(
+        coord.new_empty(0, dtype=torch.float32), coord, cloud_corners(coord, clouds)[0], clouds.owner, size
+    )
 
 
 def _allocate_cubes(like: Tensor, coord: Tensor, low: Tensor, owner: Tensor, size: float) -> tuple[Tensor, Tensor]:

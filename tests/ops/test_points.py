@@ -17,7 +17,9 @@ def clouds_of(points):
 
 
 def test_farthest_points(path, monkeypatch):
-    if ops.dispatch.backend(torch.zeros(1, device=path)) == "triton":  # so that the last cloud spills out of the registers
+    if (
+        ops.dispatch.backend(torch.zeros(1, device=path)) == "triton"
+    ):  # so that the last cloud spills out of the registers
         monkeypatch.setattr("sparsefuse.ops.kernels.sampling.HELD", 64)
         monkeypatch.setattr("sparsefuse.ops.kernels.sampling._STREAMED", 32)
     points = random_points([*SIZES, 100, 90, 128], device=path)

@@ -29,10 +29,18 @@ def bucketed(coord: Tensor | np.ndarray, bounds: np.ndarray) -> Buckets:
     counts, keys = np.diff(bounds), torch.empty(len(coord), dtype=torch.int64, device="cpu")
     _morton_kernel[len(counts), 1](keys, coord, bounds, _SPREAD)
     order = sort_keys(keys, 3 * _BITS + (len(counts) - 1).bit_length())[1]
-    size = 32 * max(1, int(counts.max() ** 0.5) // 96)  # a search reads all boxes and a few buckets, which this balances
+    size = 32 * max(
+        1, int(counts.max() ** 0.5) // 96
+    )  # a search reads all boxes and a few buckets, which this balances
     firsts = np.cumsum([0, *(whole_vectors(cdiv(count, size)) for count in counts.tolist())])
     total = int(firsts[-1])
-    out = Buckets(np.empty((3, total * size), np.float32), np.empty(total * size, np.int32), np.full((6, total), np.inf, np.float32), firsts, size)
+    out = Buckets(
+        np.empty((3, total * size), np.float32),
+        np.empty(total * size, np.int32),
+        np.full((6, total), np.inf, np.float32),
+        firsts,
+        size,
+    )
     _fill_kernel[len(counts), 1](*out, coord, order, bounds)
     return out
 

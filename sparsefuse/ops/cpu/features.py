@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.runtime import Kernel
 from sparsefuse.ops.cpu.simd import at
 
@@ -11,12 +12,13 @@ _POINTS = 2048  # in a task
 def heights_above_lowest(coord: np.ndarray, side: float, most_cells: int, reaches: tuple[int, ...]) -> np.ndarray:
     """Each point's height above the lowest in ever wider squares: float32 [N, 3] -> [N, len(reaches)].
 
-    A square reaches that many more cells to each side. Cells are wider than `side` if `most_cells` would not span x or y.
+    Each square reaches that many more cells to each side. A cell is `side` wide, or wider if `most_cells` of them
+    would not span x or y.
     """
     coord = np.ascontiguousarray(coord, np.float32)
     _corners_kernel.serial(corners := np.empty((2, 2), np.float32), coord)
     if not np.isfinite(corners).all():
-        raise ValueError("coordinates must be finite")
+        raise InputError("coordinates must be finite")
     side = max(side, float((corners[1] - corners[0]).max()) / most_cells)
     first = np.floor(corners[0] / side)
     grids = np.full((2, *(corners[1] / side + 1e-3 - first).astype(np.int64) + 1), np.inf, np.float32)
@@ -48,7 +50,10 @@ def _heights_kernel(task, out, cells, grids, coord, side, first, reaches):
     _, rows, columns = grids.shape
     lowest, along_x = at(grids, 0), at(grids, rows * columns)
     for point in range(len(coord)):
-        x, y = (coord[point, 0] / side + np.float32(1e-3) - first[0], coord[point, 1] / side + np.float32(1e-3) - first[1])
+        x, y = (
+            coord[point, 0] / side + np.float32(1e-3) - first[0],
+            coord[point, 1] / side + np.float32(1e-3) - first[1],
+        )
         cells[point] = cell = min(int(x), rows - 1) * columns + min(int(y), columns - 1)
         lowest[cell] = min(lowest[cell], coord[point, 2])
     for number in range(len(reaches)):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.runtime import Kernel, by_rows, or_empty
 from sparsefuse.ops.cpu.simd import LANES, at, fma, load, maximum, splat, store
 
@@ -22,7 +23,14 @@ def check_rows(rows: Tensor, size: int, least: int = 0) -> None:
     if rows.numel():
         low, high = map(int, rows.aminmax())
         if low < least or high >= size:
-            raise IndexError(f"rows must lie from {least} to {size - 1}, and these run from {low} to {high}")
+            raise InputError(f"rows must lie from {least} to {size - 1}, and these run from {low} to {high}")
+
+
+def check_clouds(bounds: Tensor, rows: int) -> None:
+    """The same for the clouds' bounds."""
+    ends = bounds.tolist()
+    if ends[0] != 0 or ends[-1] != rows or ends != sorted(ends):
+        raise InputError(f"the clouds' bounds must rise from 0 to the {rows} rows that there are, not to {ends[-1]}")
 
 
 def group(rows: Tensor, size: int) -> Groups:
@@ -33,7 +41,7 @@ def group(rows: Tensor, size: int) -> Groups:
 
 
 def reduce_groups(out: Tensor, x: Tensor, groups: Groups, reduce: str = "sum", weights: Tensor | None = None) -> None:
-    """`out[g]` from the rows of `x` in group `g`. With `weights` [N, K], member `n·K + k` is row `n` times its weight."""
+    """`out[g]` from the rows of `x` in group `g`. With `weights` [N, K], member `n·K + k` is row `n`, weighted."""
     _reduce_kernel[by_rows(out)](out, x, *groups, or_empty(weights, 2, torch.float32), _REDUCTIONS.index(reduce))
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.cpu.simd import at
 from sparsefuse.ops.cpu.runtime import Kernel, cdiv
+from sparsefuse.ops.cpu.simd import at, on_stack
 
 _ROWS = 1 << 14
 _DIGIT_BITS = 11
@@ -36,12 +36,18 @@ def distinct_rows(coords: Tensor, keys: Tensor, bits: int) -> tuple[Tensor, Tens
 
 @Kernel
 def _bounds_kernel(task, out, coords):
+    """Four rows go at a time, as one vector."""
+    low, high, values = on_stack(16, np.int64), on_stack(16, np.int64), at(coords, 0)
+    for lane in range(16):
+        low[lane] = high[lane] = values[lane % 4]
+    for first in range(0, coords.size - 15, 16):
+        for lane in range(16):
+            low[lane], high[lane] = min(low[lane], values[first + lane]), max(high[lane], values[first + lane])
     for axis in range(4):
-        low = high = coords[0, axis]
-        values = at(coords, axis)
-        for row in range(len(coords)):
-            low, high = min(low, values[4 * row]), max(high, values[4 * row])
-        out[0, axis], out[1, axis] = low, high
+        out[0, axis] = min(low[axis], low[axis + 4], low[axis + 8], low[axis + 12])
+        out[1, axis] = max(high[axis], high[axis + 4], high[axis + 8], high[axis + 12])
+        for row in range(len(coords) // 4 * 4, len(coords)):
+            out[0, axis], out[1, axis] = min(out[0, axis], coords[row, axis]), max(out[1, axis], coords[row, axis])
 
 
 @Kernel

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.microkernel import PANEL_VECTORS, add_products
 from sparsefuse.ops.cpu.runtime import Kernel, Strided, cdiv, helper, or_empty, scratch
 from sparsefuse.ops.cpu.simd import (
@@ -55,12 +56,10 @@ def multiply(
     `mirrored` reads the weights from last to first. `residual` may be `out`.
     """
     if x.ndim != 2 or x.shape[1] != weight.shape[2]:
-        raise RuntimeError(f"features of shape {list(x.shape)} do not fit a weight with {weight.shape[2]} inputs")
+        raise InputError(f"features of shape {list(x.shape)} do not fit a weight with {weight.shape[2]} inputs")
     for term, shape in ((bias, out.shape[1:]), (residual, out.shape), (table, (len(out), len(weight)))):
         if term is not None and term.shape != shape:
-            raise RuntimeError(f"a bias, a residual or a table has the shape {list(term.shape)}, not {list(shape)}")
-    if bounds is not None and (len(bounds) - 1, int(bounds[-1])) != (len(weight), len(x)):
-        raise RuntimeError(f"{len(x)} rows and {len(weight)} weights do not fit clouds that end at {bounds.tolist()}")
+            raise InputError(f"a bias, a residual or a table has the shape {list(term.shape)}, not {list(shape)}")
     is_paired = _is_paired(x)
     if is_paired and x.shape[1] % 2:
         x = torch.nn.functional.pad(x, (0, 1))
@@ -76,7 +75,7 @@ def multiply(
         strays := np.zeros(1, bool),
     )  # fmt: skip
     if strays[0]:
-        raise IndexError(f"the table names a row past the {len(x)} that the features have")
+        raise InputError(f"the table names a row past the {len(x)} that the features have")
 
 
 def outer_sums(out: Tensor, grad: Tensor, x: Tensor, starts: Tensor | None = None, pairs: Tensor | None = None) -> None:
@@ -85,10 +84,8 @@ def outer_sums(out: Tensor, grad: Tensor, x: Tensor, starts: Tensor | None = Non
     Without pairs, each row is paired with itself, and `out[k]` depends on its own rows alone, to the last bit.
     `out` may have any strides.
     """
-    (offsets, d, c), edges = out.shape, _panel_edges(out.shape[1])
+    (offsets, _, c), edges = out.shape, _panel_edges(out.shape[1])
     ends = np.array([0, len(x)]) if starts is None else starts.numpy()
-    if pairs is None and not len(x) == len(grad) == ends[-1]:
-        raise RuntimeError(f"both factors need the {ends[-1]} rows of their clouds, not {len(grad)} and {len(x)}")
     width, blocks, longest = int(edges[-1]), cdiv(c, _BLOCK_CHANNELS), int((ends[1:] - ends[:-1]).max(initial=0))
     if pairs is None:
         least, most = max(_PART_ROWS, 8 * c), _PARTIAL_ELEMENTS // max(1, c * width)
@@ -125,7 +122,9 @@ def _pack(weight: Tensor, is_paired: bool, mirrored: bool) -> Tensor:
     (offsets, d, c), edges = weight.shape, _panel_edges(weight.shape[1])
     words = cdiv(c, 2) if is_paired else c
     out = weight.new_empty((offsets * words * int(edges[-1]) // LANES, LANES), dtype=torch.float32)
-    _pack_kernel[cdiv(d, LANES), max(1, 2048 // max(1, offsets * c))](out, Strided(weight.mT), edges, is_paired, mirrored)
+    _pack_kernel[cdiv(d, LANES), max(1, 2048 // max(1, offsets * c))](
+        out, Strided(weight.mT), edges, is_paired, mirrored
+    )
     return out
 
 
@@ -158,14 +157,14 @@ def _want(ahead, lines, x, start, stop):
     count = min(_AHEAD - lines, ((stop - start) * x.itemsize + _LINE - 1) // _LINE)
     for line in range(count):
         ahead[lines + line] = np.intp(x.ctypes.data) + start * x.itemsize + line * _LINE
-    return lines + count
+    return lines + max(0, count)
 
 
 @Kernel
 def _multiply_kernel(task, out, x, weights, edges, table, bounds, bias, residual, has_relu, tile, strays):
     """An item is one panel of one tile. For each offset it lists the tile's pairs, and multiplies only those."""
     words, panels, sums = x.shape[1], len(edges) - 1, on_stack(_SUMS, np.float32)
-    offsets, steps = table.shape[1] if len(table) else len(bounds) - 1, (words + _DEPTH - 1) // _DEPTH
+    offsets, steps = table.shape[1] if len(table) else len(bounds) - 1, max(1, (words + _DEPTH - 1) // _DEPTH)
     sources, targets, ahead = on_stack(_TILE, np.int64), on_stack(_TILE, np.int64), on_stack(_AHEAD, np.int64)
     for item in range(task.start, task.stop):
         first, panel = item // panels * tile, item % panels
@@ -176,11 +175,16 @@ def _multiply_kernel(task, out, x, weights, edges, table, bounds, bias, residual
         if highest >= len(x):
             strays[0] = True
             return
-        if not len(table):  # this panel's share of the next tile's inputs and outputs
-            low, high = first + tile + panel * tile // panels, first + tile + (panel + 1) * tile // panels
-            lines = _want(ahead, lines, x, low * words, high * words)
-            lines = _want(ahead, lines, out, low * out.shape[1], high * out.shape[1])
-            lines = _want(ahead, lines, residual, low * residual.shape[1], high * residual.shape[1])
+        # This panel's share of the next tile's rows. Sorted sites go on to read those that follow the highest so far.
+        low, high = panel * tile // panels, (panel + 1) * tile // panels
+        unread, pace = highest + 1 if len(table) else first + tile, len(x) / len(out)
+        lines = _want(
+            ahead, lines, x, (unread + int(low * pace)) * words, min(len(x), unread + int(high * pace)) * words
+        )
+        low, high = first + tile + low, first + tile + high
+        lines = _want(ahead, lines, out, low * out.shape[1], high * out.shape[1])
+        lines = _want(ahead, lines, residual, low * residual.shape[1], high * residual.shape[1])
+        lines_per_turn = lines // (steps * offsets if len(table) else steps) + 1
         for column in range(0, width, LANES):
             start_value = load(bias, 0, left + column)
             for row in range(rows):
@@ -199,10 +203,11 @@ def _multiply_kernel(task, out, x, weights, edges, table, bounds, bias, residual
                     count += 1
             for step in range(steps if count else 0):
                 start, stop = step * words // steps, (step + 1) * words // steps
+                turn = k * steps + step if len(table) else step
                 factors = at(weights, left * offsets * words + (k * words + start) * width)
                 add_products(
                     sums, targets, at(x, start), sources, count, 1, factors, width, stop - start, width // LANES,
-                    ahead, step * lines // steps, (step + 1) * lines // steps,
+                    ahead, turn * lines_per_turn, min(lines, (turn + 1) * lines_per_turn),
                 )  # fmt: skip
 
         for row in range(rows):
@@ -230,7 +235,7 @@ def _gather_words(out, first_word, x, left, right, pairs, side, start, stop, per
 
 @Kernel
 def _outer_kernel(task, partial, grad, x, starts, pairs, parts, least, edges, left, words, right, columns, places):
-    """A task is one part of one offset's pairs, for a block of input channels. `words` is `left`, typed by its use."""
+    """A task is one part of one offset's pairs, for a block of input channels. `words` is `left` as words."""
     offsets, channels, width = len(starts) - 1, x.shape[1], partial.shape[1]
     blocks = (channels + _BLOCK_CHANNELS - 1) // _BLOCK_CHANNELS
     matrix, low = task.number // blocks, task.number % blocks * _BLOCK_CHANNELS

@@ -15,7 +15,9 @@ PANEL_VECTORS = max(_BLOCK_ROWS)
 
 
 @intrinsic
-def add_products(typing, out, out_rows, a, a_rows, rows, a_step, b, b_step, depth, vectors, ahead, first_line, end_line):
+def add_products(
+    typing, out, out_rows, a, a_rows, rows, a_step, b, b_step, depth, vectors, ahead, first_line, end_line
+):
     """`out[out_rows[r]:] += Σ_i a[a_rows[r] + i·a_step]·b[i·b_step:]`, for `r < rows` and `i < depth`.
 
     The slices are `vectors·LANES` wide, and no two rows of `out` may be the same. If `a` points to int32, each of
@@ -64,7 +66,9 @@ def _block(builder: ir.IRBuilder, first: ir.Value, height: int, width: int, *val
     sources = row_starts(a, a_rows)
     sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(width)] for _ in range(height)]
     with cgutils.for_range(builder, depth) as loop:
-        factors = [builder.load(place, align=4) for place in vectors_at(builder.gep(b, [builder.mul(loop.index, b_step)]))]
+        factors = [
+            builder.load(place, align=4) for place in vectors_at(builder.gep(b, [builder.mul(loop.index, b_step)]))
+        ]
         along = builder.mul(loop.index, a_step)
         for source, line in zip(sources, sums, strict=True):
             value = broadcast(builder, builder.load(builder.gep(source, [along])))

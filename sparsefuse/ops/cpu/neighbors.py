@@ -10,7 +10,7 @@ _QUERIES = 512  # in a task
 
 
 def few_nearest(points: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
-    """The `k` rows of float32 `points` [N, 3] nearest to each of `queries` [Q, 3]: int32 [Q, k], nearest first, k <= N."""
+    """The `k` rows of float32 `points` [N, 3] nearest to each of `queries` [Q, 3], nearest first: int32 [Q, k]."""
     out = np.zeros((len(queries), k), np.int32)
     if len(queries):
         own = bucketed(np.ascontiguousarray(points, np.float32), np.array([0, len(points)]))
@@ -60,7 +60,9 @@ def _nearest_kernel(task, out, queries, points, rows, boxes, size, count, gaps, 
         for is_first_round in (True, False):
             for first in range(0, len(gaps), LANES):
                 own = load(gaps, 0, first)
-                wanted = lane_bits(own == closest) if is_first_round else lane_bits(own > closest) & lane_bits(own < reach)
+                wanted = (
+                    lane_bits(own == closest) if is_first_round else lane_bits(own > closest) & lane_bits(own < reach)
+                )
                 while wanted:
                     bucket, wanted = first + lowest_bit(wanted), wanted & wanted - 1
                     if gaps[bucket] < reach:

@@ -26,7 +26,14 @@ def batch_norm(
 
 
 def normalize(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, mean: Tensor, rstd: Tensor, relu: bool
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    residual: Tensor | None,
+    mean: Tensor,
+    rstd: Tensor,
+    relu: bool,
 ) -> None:
     _apply_kernel[by_rows(x)](out, x, or_empty(residual, 2, x.dtype), _affine(weight, bias, mean, rstd), relu)
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.groups import check_rows, group, reduce_groups
 from sparsefuse.ops.cpu.runtime import Kernel, by_rows
 from sparsefuse.ops.cpu.simd import LANES, load, splat, store, where
@@ -9,7 +10,7 @@ from sparsefuse.ops.cpu.simd import LANES, load, splat, store, where
 
 def reduce_rows(out: Tensor, x: Tensor, rows: Tensor, size: int, reduce: str) -> None:
     if rows.shape != x.shape[:1]:
-        raise IndexError(f"{len(x)} rows of features need as many numbers, not {list(rows.shape)}")
+        raise InputError(f"{len(x)} rows of features need as many numbers, not {list(rows.shape)}")
     check_rows(rows, size)
     reduce_groups(out, x, group(rows, size), reduce)
 

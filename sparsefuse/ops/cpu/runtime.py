@@ -107,6 +107,8 @@ def _argument(arg: Any) -> tuple[Any, Any]:
     kind, layout = type(arg), "C"
     if kind in (int, bool, float):
         return arg, kind
+    if kind is tuple:
+        return arg, types.UniTuple(types.intp, len(arg))
     if kind is Strided:
         arg, layout = arg.values, "A"
     elif isinstance(arg, np.generic):
@@ -115,6 +117,12 @@ def _argument(arg: Any) -> tuple[Any, Any]:
     flags = array.flags
     assert flags.c_contiguous or layout == "A"
     return array, (array.dtype, array.ndim, layout, not flags.writeable)
+
+
+def _numba_type(kind: Any) -> Any:
+    if isinstance(kind, tuple):
+        return types.Array(numba.from_dtype(kind[0]), *kind[1:])
+    return kind if isinstance(kind, types.Type) else numba.typeof(kind())
 
 
 def _array(x: Tensor) -> np.ndarray:
@@ -138,9 +146,7 @@ def _compile(body: Callable[..., None], key: tuple) -> Callable[..., None]:
     Numba's cache overlooks changes to other files, and mixes up the variants of one function when processes write
     them at once. So each variant is a function of its own, named after all that its code depends on.
     """
-    args = types.Tuple(
-        [types.Array(numba.from_dtype(kind[0]), *kind[1:]) if isinstance(kind, tuple) else numba.typeof(kind()) for kind in key]
-    )
+    args = types.Tuple([_numba_type(kind) for kind in key])
     entry = FunctionType(_entry.__code__, {"__name__": __name__, "run_tasks": _task_runner(body)})
     digest = hashlib.sha256(_SOURCES + f"{body.__module__} {args} {FEATURES}".encode()).hexdigest()[:20]
     entry.__qualname__ = f"{body.__name__}_{digest}"

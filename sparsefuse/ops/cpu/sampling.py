@@ -4,11 +4,13 @@ import numpy as np
 from torch import Tensor
 
 from sparsefuse.ops.cpu.buckets import bucketed, larger, to_boxes, to_points
+from sparsefuse.ops.cpu.groups import check_clouds
 from sparsefuse.ops.cpu.runtime import Kernel, helper
 from sparsefuse.ops.cpu.simd import LANES, lane_bits, lane_max, load, lowest_bit, splat, store, where
 
 
 def farthest(out: Tensor, coord: Tensor, bounds: Tensor, _count: int) -> None:
+    check_clouds(bounds, len(coord))
     buckets = bucketed(coord, bounds.numpy())
     nearest, largest = np.full(len(buckets.rows), -1, np.float32), np.full(buckets.firsts[-1], -1, np.float32)
     _sample_kernel[len(out), 1](out.fill_(-1), nearest, largest, *buckets, bounds)
@@ -57,7 +59,10 @@ def _sample_kernel(task, out, nearest, largest, points, rows, boxes, firsts, siz
         out[task.number, step], nearest[place] = rows[place], -1
         x, y, z, best = points[0, place], points[1, place], points[2, place], splat(-1)
         for first in range(low, end, LANES):
-            near = ~lane_bits(to_boxes(boxes, first, x, y, z) > load(largest, 0, first)) & (1 << min(LANES, end - first)) - 1
+            near = (
+                ~lane_bits(to_boxes(boxes, first, x, y, z) > load(largest, 0, first))
+                & (1 << min(LANES, end - first)) - 1
+            )
             while near:
                 bucket, near = first + lowest_bit(near), near & near - 1
                 largest[bucket] = _lower_distances(nearest, points, bucket * size, size, x, y, z)

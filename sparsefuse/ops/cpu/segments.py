@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.cpu.groups import check_rows, group, reduce_groups
+from sparsefuse.errors import InputError
+from sparsefuse.ops.cpu.groups import check_clouds, check_rows, group, reduce_groups
 from sparsefuse.ops.cpu.runtime import Kernel, helper, or_empty
 from sparsefuse.ops.cpu.simd import LANES, at, fma, lane_bits, load, maximum, store, whole_vectors
 from sparsefuse.ops.segments import sizes
@@ -23,15 +24,15 @@ def cloud_mean(out: Tensor, x: Tensor, rows: Tensor | None, bounds: Tensor) -> N
 
 
 def cloud_argmax(out: Tensor, x: Tensor, bounds: Tensor) -> None:
-    _sources(None, x, bounds)
+    check_clouds(bounds, len(x))
     _argmax_kernel[len(out), 1](out.zero_(), torch.full(out.shape, -torch.inf, dtype=torch.float32), x, bounds)
 
 
 def mix(out: Tensor, a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor) -> None:
     if share.shape != (len(bounds) - 1, a.shape[1]) or (b is not None and b.shape[1] != a.shape[1]):
-        raise RuntimeError(f"features of shape {list(a.shape)} do not fit what they are mixed with or by")
-    _sources(None, a, bounds)
+        raise InputError(f"features of shape {list(a.shape)} do not fit what they are mixed with or by")
     sources = _sources(rows, a if b is None else b, bounds)
+    check_clouds(bounds, len(a))
     _mix_kernel[len(share) * _PARTS, 1](out, a, or_empty(b, 2, a.dtype), share, sources, bounds)
 
 
@@ -52,8 +53,7 @@ def mix_backward(
 
 def _sources(rows: Tensor | None, x: Tensor, bounds: Tensor) -> Tensor | np.ndarray:
     """`rows` as a kernel takes them, once it is sure that the clouds read only rows of `x`."""
-    if (held := int(bounds[-1])) != len(x if rows is None else rows):
-        raise IndexError(f"the clouds hold {held} rows, not {len(x if rows is None else rows)}")
+    check_clouds(bounds, len(x if rows is None else rows))
     if rows is not None:
         check_rows(rows, len(x))
     return or_empty(rows, 1, torch.int64)

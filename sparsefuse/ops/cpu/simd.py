@@ -154,6 +154,18 @@ def lowest_bit(typing, bits):
     return types.intp(types.intp), lambda context, builder, _, values: builder.cttz(values[0], cgutils.true_bit)
 
 
+@intrinsic
+def count_below(typing, values, limit):
+    """How many of the `LANES` int64 values at a pointer are below `limit`."""
+
+    def generate(context, builder, signature, args):
+        lanes = builder.load(builder.bitcast(args[0], ir.VectorType(I64, LANES).as_pointer()), align=8)
+        below = builder.bitcast(builder.icmp_signed("<", lanes, broadcast(builder, args[1])), ir.IntType(LANES))
+        return builder.ctpop(builder.zext(below, I64))
+
+    return types.intp(values, types.int64), generate
+
+
 def _rounded_bits(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """Words whose upper halves are the nearest bfloat16 values, with ties to even."""
     bits = builder.bitcast(x, WORDS)
@@ -181,7 +193,11 @@ def paired(typing, first, second):
 
 
 def _widened(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
-    return stored if stored.type == FLOATS else builder.bitcast(builder.shl(builder.zext(stored, WORDS), WORDS(16)), FLOATS)
+    return (
+        stored
+        if stored.type == FLOATS
+        else builder.bitcast(builder.shl(builder.zext(stored, WORDS), WORDS(16)), FLOATS)
+    )
 
 
 @intrinsic
@@ -233,7 +249,9 @@ def _access(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, st
         with partial:
             inside = builder.icmp_signed("<", WORDS(list(range(LANES))), broadcast(builder, builder.trunc(left, I32)))
             if stored is None:
-                builder.store(call(builder, f"llvm.masked.load.{suffix}", lanes, place, I32(2), inside, lanes(None)), result)
+                builder.store(
+                    call(builder, f"llvm.masked.load.{suffix}", lanes, place, I32(2), inside, lanes(None)), result
+                )
             else:
                 call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), stored, place, I32(2), inside)
     return builder.load(result)
@@ -242,7 +260,9 @@ def _access(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, st
 @intrinsic
 def load(typing, x, row, column):
     """`x[row, column : column + LANES]`, with zeros past the end of the row."""
-    return vector(x, row, column), lambda context, builder, *rest: _widened(builder, _access(context, builder, *rest, None))
+    return vector(x, row, column), lambda context, builder, *rest: _widened(
+        builder, _access(context, builder, *rest, None)
+    )
 
 
 @intrinsic
@@ -265,7 +285,10 @@ def _lane_places(context: Any, builder: ir.IRBuilder, signature: Any, values: An
     """The addresses of `x[i, j, column + lane]`. Lanes past the end repeat the last element."""
     array = context.make_array(signature.args[0])(context, builder, values[0])
     i, j, column = (context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2, 3))
-    strides, last = cgutils.unpack_tuple(builder, array.strides), builder.sub(builder.extract_value(array.shape, 2), I64(1))
+    strides, last = (
+        cgutils.unpack_tuple(builder, array.strides),
+        builder.sub(builder.extract_value(array.shape, 2), I64(1)),
+    )
     line = cgutils.pointer_add(builder, array.data, builder.add(builder.mul(i, strides[0]), builder.mul(j, strides[1])))
     columns = [smaller(builder, builder.add(column, I64(lane)), last) for lane in range(LANES)]
     return [cgutils.pointer_add(builder, line, builder.mul(own, strides[2])) for own in columns]
@@ -276,12 +299,22 @@ def load_strided(typing, x, i, j, column):
     """`x[i, j, column : column + LANES]` of an array with any strides. Lanes past the end repeat the last."""
 
     def generate(context, builder, signature, values):
-        lanes = (FLOATS if x.dtype == types.float32 else HALVES)(None)
-        for lane, place in enumerate(_lane_places(context, builder, signature, values)):
-            lanes = builder.insert_element(lanes, builder.load(place), I32(lane))
-        return _widened(builder, lanes)
+        kind, places = FLOATS if x.dtype == types.float32 else HALVES, _lane_places(context, builder, signature, values)
+        array = context.make_array(x)(context, builder, values[0])
+        is_whole = builder.icmp_signed("<=", builder.add(values[3], I64(LANES)), builder.extract_value(array.shape, 2))
+        is_dense = builder.icmp_signed("==", builder.extract_value(array.strides, 2), array.itemsize)
+        result = cgutils.alloca_once(builder, kind)
+        with builder.if_else(builder.and_(is_whole, is_dense)) as (together, apart):
+            with together:
+                builder.store(builder.load(builder.bitcast(places[0], kind.as_pointer()), align=2), result)
+            with apart:
+                lanes = kind(None)
+                for lane, place in enumerate(places):
+                    lanes = builder.insert_element(lanes, builder.load(place), I32(lane))
+                builder.store(lanes, result)
+        return _widened(builder, builder.load(result))
 
-    return vector(x, i, j, column), generate
+    return vector(x, i, j, types.intp), generate
 
 
 @intrinsic

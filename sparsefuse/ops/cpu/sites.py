@@ -4,10 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.cpu.simd import at, lowest_bit
-from sparsefuse.ops.cpu.runtime import Kernel, helper, or_empty, scratch
+from sparsefuse.ops.cpu.runtime import Kernel, helper, or_empty
+from sparsefuse.ops.cpu.simd import LANES, at, count_below, lowest_bit, on_stack
 
-_ROWS = 1024
+_ROWS = 256  # of a table, which stay in L1 while each run of offsets takes its turn
+_LONGEST_RUN = 7
+_SLOTS = _LONGEST_RUN + 1
+_SITES = 5 * _ROWS  # for each of them its key, its place in the table, and its x, y and z
 
 
 def find_rows(
@@ -17,14 +20,15 @@ def find_rows(
     real = len(coords) if used is None else int(used)
     if real < len(coords):
         out[real:] = -1
+    length = window[2] if window[8] == 1 and window[2] <= _LONGEST_RUN else 1
     _find_kernel[real, _ROWS](
         out, coords, rows, or_empty(keys, 1, torch.int64), or_empty(order, 1, torch.int32),
-        np.array(first), np.array(shape), np.array(window), scratch(window[0] * window[1] + 8, dtype=torch.int64),
+        np.array(first), np.array(shape), np.array(window), tuple(range(length)),
     )  # fmt: skip
 
 
 def floor_cells(out: Tensor, coords: Tensor, steps: list[int]) -> None:
-    _floor_kernel[len(coords), 8 * _ROWS](out, coords, np.array(steps))
+    _floor_kernel[len(coords), 32 * _ROWS](out, coords, np.array(steps))
 
 
 def touched_along(coords: Tensor, axis: int, size: int, stride: int, padding: int, dilation: int) -> Tensor:
@@ -61,12 +65,10 @@ def _touched_kernel(task, out, count, coords, axis, size, stride, padding, dilat
 
 @helper
 def _first_not_below(keys, size, wanted, guess):
-    """The search starts at `guess`, and is quickest when the answer is there or a little later."""
-    if guess + 4 < size and keys[guess + 3] >= wanted and (guess == 0 or keys[guess - 1] < wanted):
-        return guess + (keys[guess] < wanted) + (keys[guess + 1] < wanted) + (keys[guess + 2] < wanted)
-    low, high = 0, size
-    if guess > 0 and keys[guess - 1] < wanted:
-        low, step = guess, 8
+    """The search gallops on from `guess`, if the answer lies past it."""
+    low, high = 0, min(guess, size)
+    if guess < size and keys[guess] < wanted:
+        low, step = guess, 4
         while low + step < size and keys[low + step] < wanted:
             low, step = low + step, 2 * step
         high = min(size, low + step)
@@ -76,34 +78,47 @@ def _first_not_below(keys, size, wanted, guess):
     return low
 
 
+@helper
+def _within(place, size):
+    return np.uint64(place) < np.uint64(size)
+
+
 @Kernel
-def _find_kernel(task, table, coords, rows, sorted_keys, order, first, shape, window, cursors):
-    """The offsets along z have close keys, so one search serves them. Each such run keeps its place for the next row."""
-    (nb, nx, ny, nz), (kx, ky, kz, sx, sy, sz, dx, dy, dz) = shape, window
-    keys, size, found, places = at(sorted_keys, 0), len(sorted_keys), at(rows, 0), at(cursors[task.thread], 0)
-    for run in range(kx * ky):
-        places[run] = 0
-    for number in range(task.start, task.stop):
-        row = order[number] if len(order) else number
-        site, entries = at(coords, 4 * row), at(table, row * kx * ky * kz)
-        b, x, y, z = site[0] + first[0], site[1] * sx + first[1], site[2] * sy + first[2], site[3] * sz + first[3]
-        for i in range(kx):
-            for j in range(ky):
-                run, u, v = i * ky + j, x + i * dx, y + j * dy
-                key = ((b * nx + u) * ny + v) * nz + z
-                if not (0 <= b < nb and 0 <= u < nx and 0 <= v < ny and -kz * dz < z < nz):
-                    for n in range(kz):
-                        entries[run * kz + n] = -1
-                elif size == 0:
-                    for n in range(kz):
-                        entries[run * kz + n] = found[key + n * dz] if 0 <= z + n * dz < nz else -1
-                else:
-                    places[run] = place = _first_not_below(keys, size, key, places[run])
-                    for n in range(kz):
-                        wanted = key + n * dz
-                        if dz > 1:
-                            place = _first_not_below(keys, size, wanted, place)
-                        held = min(place, size - 1)
-                        is_hit = keys[held] == wanted
-                        entries[run * kz + n] = found[held] | (is_hit & (z + n * dz >= 0) & (z + n * dz < nz)) - 1
-                        place += is_hit
+def _find_kernel(task, table, coords, rows, sorted_keys, order, first, shape, window, run):
+    """A `run` of offsets along z has consecutive keys, so one search serves it. While outputs rise, that is a merge.
+
+    It is a tuple so that its length is a constant to the compiler.
+    """
+    keys, size, found, count = at(sorted_keys, 0), len(sorted_keys), at(rows, 0), task.stop - task.start
+    nx, ny, nz, sites = shape[1], shape[2], shape[3], on_stack(_SITES, np.int64)
+    for number in range(count):
+        row = order[task.start + number] if len(order) else task.start + number
+        b, x = coords[row, 0] + first[0], coords[row, 1] * window[3] + first[1]
+        y, z = coords[row, 2] * window[4] + first[2], coords[row, 3] * window[5] + first[3]
+        sites[5 * number], sites[5 * number + 1] = ((b * nx + x) * ny + y) * nz + z, row * table.shape[1]
+        sites[5 * number + 2], sites[5 * number + 3], sites[5 * number + 4] = x if _within(b, shape[0]) else nx, y, z
+
+    slots = on_stack(_SLOTS, np.int32)  # a run's rows, and then a place for those that lie past it
+    for k in range(0, table.shape[1], len(run)):
+        dx, dy = k // (window[1] * window[2]) * window[6], k // window[2] % window[1] * window[7]
+        dz, entries, cursor, before = k % window[2] * window[8], at(table, k), size, 1 << 62
+        shift = (dx * ny + dy) * nz + dz
+        for number in range(0, 5 * count, 5):
+            key, entry, z = sites[number] + shift, sites[number + 1], sites[number + 4] + dz
+            is_inside = _within(sites[number + 2] + dx, nx) & _within(sites[number + 3] + dy, ny)
+            if size == 0:
+                for n in range(len(run)):
+                    entries[entry + n] = found[key + n] if is_inside & _within(z + n, nz) else -1
+                continue
+            if key >= before and cursor + LANES < size and keys[cursor + LANES] >= key:
+                cursor += count_below(at(sorted_keys, cursor), key)
+            else:
+                cursor = _first_not_below(keys, size, key, cursor)
+            before = key
+            for n in range(len(run)):
+                slots[n] = -1
+            for n in range(len(run)):
+                held = min(cursor + n, size - 1)
+                slots[min(np.uint64(keys[held] - key), np.uint64(_LONGEST_RUN))] = found[held]
+            for n in range(len(run)):
+                entries[entry + n] = slots[n] if is_inside & _within(z + n, nz) else -1

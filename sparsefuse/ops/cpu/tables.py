@@ -3,8 +3,8 @@
 import numpy as np
 from torch import Tensor
 
-from sparsefuse.ops.cpu.simd import at
 from sparsefuse.ops.cpu.runtime import Kernel, cdiv
+from sparsefuse.ops.cpu.simd import at
 
 _ROWS = 256  # of a table, which stay in L1 while each offset takes its turn
 

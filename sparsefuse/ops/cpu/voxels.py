@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from sparsefuse.ops.cpu.groups import check_clouds
 from sparsefuse.ops.cpu.runtime import Kernel
 from sparsefuse.ops.keys import MAX_COORDINATE
 from sparsefuse.ops.voxels import FLAT, NUDGE
@@ -11,6 +12,7 @@ _POINTS = 4096  # in a task
 
 
 def corners(out: Tensor, _: Tensor, coord: Tensor, bounds: Tensor) -> None:
+    check_clouds(bounds, len(coord))
     _corners_kernel[len(bounds) - 1, 1](out, coord, bounds)
 
 
@@ -20,7 +22,9 @@ def cube_cells(out: tuple[Tensor, Tensor], _: Tensor, coord: Tensor, low: Tensor
 
 def occupied_cells(out: tuple[Tensor, ...], unit: Tensor, extent: Tensor, owner: Tensor, size: int) -> None:
     rows, coords, centres, lookup, used = out
-    _cells_kernel.serial(rows, coords, centres, lookup.view(-1).fill_(-1), used, unit, extent, owner, size, np.float32(FLAT))
+    _cells_kernel.serial(
+        rows, coords, centres, lookup.view(-1).fill_(-1), used, unit, extent, owner, size, np.float32(FLAT)
+    )
 
 
 @Kernel

@@ -1,7 +1,6 @@
 """Weighted aggregation: small matrix products for each output point, on its neighbours' rows."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sparsefuse.ops.cpu.groups import check_rows, group, reduce_groups
@@ -56,7 +55,21 @@ def _product(out, first, sums, sum_rows, a, a_rows, a_step, b):
             store(sums, row, column, splat(0))
     for column in range(0, width, PANEL_VECTORS * LANES):
         vectors = min(PANEL_VECTORS, (width - column) // LANES)
-        add_products(at(sums, column), at(sum_rows, 0), a, at(a_rows, 0), len(sums), a_step, at(b, column), width, len(b), vectors, at(a_rows, 0), 0, 0)
+        add_products(
+            at(sums, column),
+            at(sum_rows, 0),
+            a,
+            at(a_rows, 0),
+            len(sums),
+            a_step,
+            at(b, column),
+            width,
+            len(b),
+            vectors,
+            at(a_rows, 0),
+            0,
+            0,
+        )
     for row in range(len(sums)):
         for column in range(0, width, LANES):
             store(out, first + row, column, load(sums, row, column))

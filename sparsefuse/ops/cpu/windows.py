@@ -52,7 +52,7 @@ def cell_keys(coord: np.ndarray, rows: np.ndarray, lots: np.ndarray, side: float
 
 
 def local_coordinates(coord: np.ndarray, rows: np.ndarray, centre: np.ndarray, extent: np.ndarray) -> np.ndarray:
-    """Float32 [2, n, 3]: the place from `centre`, and the distances to the nearer bounds along x and y and to the top."""
+    """Float32 [2, n, 3]: the place from `centre`, and the distances to the nearer x and y bounds and to the top."""
     out, origin = np.empty((2, len(rows), 3), np.float32), np.array([*centre, 0], coord.dtype)
     _local_kernel[len(rows), _POINTS](out, Strided(coord), rows, origin, extent.astype(coord.dtype))
     return out
@@ -62,7 +62,7 @@ def add_votes(
     votes: np.ndarray, coord: np.ndarray, rows: np.ndarray, probabilities: np.ndarray, sources: np.ndarray,
     centre: np.ndarray, half: float, fade: float,
 ) -> None:  # fmt: skip
-    """`votes[rows] += probabilities[sources]`, fading out over the last `fade` metres of a square of half-side `half`."""
+    """`votes[rows] += probabilities[sources]`, fading over the last `fade` metres of a square of half-side `half`."""
     window = np.array([*centre, half, fade], np.float64)
     _votes_kernel[len(rows), _POINTS](votes, Strided(coord), rows, probabilities, sources, window)
 
