@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import autocast, composite, operator, wide
+from sparsefuse.ops.dispatch import autocast, composite, needs_grad, operator, wide
 from sparsefuse.ops.segments import Segments, sizes, spans
 
 
@@ -21,8 +21,9 @@ def segment_linear(x: Tensor, weight: Tensor, clouds: Segments) -> Tensor:
 
 
 def _as_clouds(a: Tensor, b: Tensor) -> Tensor:
-    bounds = torch.arange(a.shape[0] + 1) * a.shape[1]
-    return _Linear.apply(a.flatten(0, 1), b.mT, bounds).unflatten(0, a.shape[:2])
+    rows, bounds = a.flatten(0, 1), torch.arange(0, a.shape[0] * a.shape[1] + 1, max(1, a.shape[1]))
+    out = _Linear.apply(rows, b.mT, bounds) if needs_grad(a, b) else _cloud_linear(rows, b.mT, bounds, False)
+    return out.view(*a.shape[:2], b.shape[2])
 
 
 @composite(_as_clouds)

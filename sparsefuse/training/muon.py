@@ -10,9 +10,9 @@ from torch.optim.adamw import adamw
 
 from sparsefuse.ops.dispatch import wide
 from sparsefuse.ops.gram import matmul
+from sparsefuse.ops.polar import orthogonalizer
 
 _NARROW = 16  # a weight with fewer inputs or outputs is left to AdamW
-_QUINTIC, _ROUNDS = (3.4445, -4.775, 2.0315), 5  # they bring singular values near one
 _FLOOR = 1e-7  # a dead layer's momentum fades for ever, and its squares would underflow to a norm of zero
 _ADAM_SIZE = 0.2  # the usual root mean square of AdamW's step
 
@@ -37,7 +37,7 @@ class Muon(torch.optim.Optimizer):
             alike: dict[int, list[Tensor]] = defaultdict(list)
             for weight in (weight for weight in group["params"] if weight.grad is not None):
                 is_wide = weight.ndim > 1 and min(weight.shape[:2]) >= _NARROW
-                (alike[min(weight.flatten(1).shape)] if is_wide else narrow).append(weight)
+                (alike[min(len(weight), weight.numel() // len(weight))] if is_wide else narrow).append(weight)
             self._adamw(narrow, group)
             for weights in alike.values():
                 self._orthogonal(weights, group)
@@ -74,12 +74,6 @@ def orthogonalized(matrices: Sequence[Tensor]) -> Iterator[Tensor]:
     exact = [x.double()[None] if x.is_cuda else x.to(wide(x))[None] for x in matrices]
     gram = torch.cat([matmul(x, x.mT) if x.shape[1] <= x.shape[2] else matmul(x.mT, x) for x in exact])
     scale = 1 / (gram.diagonal(dim1=1, dim2=2).sum(1).sqrt() + _FLOOR)[:, None, None]
-    unit, gram = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device), gram * scale.square()
-    (a, b, c), total = _QUINTIC, unit * scale
-    for number in range(_ROUNDS):
-        factor = matmul(gram, gram).mul_(c).add_(gram, alpha=b).add_(unit, alpha=a)
-        total = matmul(factor, total)
-        if number + 1 < _ROUNDS:
-            gram = matmul(matmul(factor, gram), factor)
+    total = orthogonalizer(gram * scale.square()) * scale
     for given, x, own in zip(matrices, exact, total.split(1), strict=True):
         yield (matmul(own, x) if x.shape[1] <= x.shape[2] else matmul(x, own.mT))[0].to(given.dtype)

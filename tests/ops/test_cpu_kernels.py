@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sparsefuse as sf
@@ -44,6 +44,17 @@ def test_a_convolution_of_any_width(dtype, voxels, c, d, apart):
     x, weight, bias, added = theirs = exact(*inputs)
     expected = dense_conv(x, coords, coords, weight, bias, padding=(1, 0, 1)) + added
     same_gradients(layer(sf.SparseTensor(feat, moved), residual=residual).feat, inputs, expected, theirs)
+
+
+@settings(max_examples=150)
+@given(dtype=types, sizes=st.tuples(*[st.sampled_from([1, 3, 18, 35])] * 3), order=st.permutations(range(3)), step=st.integers(1, 2))
+def test_weights_in_any_layout(dtype, sizes, order, step):
+    (k, _, c), stored = sizes, torch.randn([sizes[axis] for axis in order] + [step])[..., 0]
+    inputs = [*leaves(dtype, (9, c)), stored.movedim((0, 1, 2), tuple(order)).requires_grad_()]
+    table = ops.NeighborTable(torch.stack([torch.randperm(9) for _ in range(k)], 1).int())
+    x, weight = theirs = exact(*inputs)
+    out = ops.gather_conv(*inputs, table, lambda: table.reversed(9), ops.Epilogue())
+    same_gradients(out, inputs, torch.einsum("vkc,kdc->vd", x[table.rows], weight), theirs)
 
 
 @given(

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from sparsefuse.ops.cpu.matmul import multiply, outer_sums
+from sparsefuse.ops.cpu.matmul import multiply
+from sparsefuse.ops.cpu.outer import outer_sums
 
 
 def product(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, relu: bool) -> None:

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.groups import check_clouds
-from sparsefuse.ops.cpu.matmul import multiply, outer_sums
+from sparsefuse.ops.cpu.matmul import multiply
+from sparsefuse.ops.cpu.outer import outer_sums
 from sparsefuse.ops.segments import sizes
 
 

@@ -1,17 +1,65 @@
-"""The inner loop of every matrix product: a block of sums that stays in registers, as vector IR."""
+"""The inner loop of every matrix product: a block of sums that stays in registers, as vector IR.
 
+A product's columns are cut into panels of a few vectors. A word is a float32 value, or two bfloat16 ones where the
+processor multiplies those.
+"""
+
+from functools import cache
 from typing import Any
 
+import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from torch import Tensor
 
-from sparsefuse.ops.cpu.simd import FLOATS, I32, I64, LANES, REGISTERS, WORDS, broadcast, call, multiply_add, smaller
+from sparsefuse.ops.cpu.runtime import cdiv, helper
+from sparsefuse.ops.cpu.simd import (
+    FLOATS,
+    HAS_BFLOAT16_DOT,
+    I32,
+    I64,
+    LANES,
+    REGISTERS,
+    WORDS,
+    at,
+    broadcast,
+    call,
+    multiply_add,
+    smaller,
+    splat,
+    store,
+)
 
 # The rows of a block, by how many vectors wide it is. Its sums, one row of `b` and one value of `a` fill the registers.
 _BLOCK_ROWS = {1: 8, 2: 8, 3: 8, 4: 6} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4}
 PANEL_VECTORS = max(_BLOCK_ROWS)
+AHEAD = 4096  # cache lines that are fetched ahead, at most
+_LINE = 64  # bytes
+
+
+def is_paired(x: Tensor) -> bool:
+    """Whether its words hold two values."""
+    return HAS_BFLOAT16_DOT and x.dtype == torch.bfloat16
+
+
+@cache
+def panel_edges(columns: int) -> np.ndarray:
+    """The first column of each panel, and the end of the last. They are as few and as even as can be."""
+    vectors = cdiv(columns, LANES)
+    panels = cdiv(vectors, PANEL_VECTORS)
+    return np.arange(panels + 1) * vectors // max(1, panels) * LANES
+
+
+@helper
+def want(ahead, lines, x, start, stop):
+    """Adds the cache lines of `x.flat[start:stop]` to the `lines` addresses in `ahead`, and returns their new count."""
+    count = min(AHEAD - lines, ((stop - start) * x.itemsize + _LINE - 1) // _LINE)
+    for line in range(count):
+        ahead[lines + line] = np.intp(x.ctypes.data) + start * x.itemsize + line * _LINE
+    return lines + max(0, count)
 
 
 @intrinsic
@@ -43,6 +91,19 @@ def add_products(
 
     size = types.intp
     return types.void(out, out_rows, a, a_rows, size, size, b, size, size, size, ahead, size, size), generate
+
+
+@helper
+def small_product(out, out_rows, a, a_rows, a_step, b, columns):
+    """The first `columns` of `a·b`, for float32 matrices in cache. The rows of `b` and `out` are whole vectors."""
+    for row in range(len(out)):
+        for column in range(0, columns, LANES):
+            store(out, row, column, splat(0))
+    for column in range(0, columns, PANEL_VECTORS * LANES):
+        add_products(
+            at(out, column), at(out_rows, 0), a, at(a_rows, 0), len(out), a_step, at(b, column), b.shape[1], len(b),
+            min(PANEL_VECTORS, (columns - column + LANES - 1) // LANES), at(a_rows, 0), 0, 0,
+        )  # fmt: skip
 
 
 def _prefetch(builder: ir.IRBuilder, addresses: ir.Value, start: ir.Value, stop: ir.Value) -> None:

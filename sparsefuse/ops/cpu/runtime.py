@@ -87,19 +87,19 @@ def by_rows(x: Tensor) -> tuple[int, int]:
     return x.shape[0], max(16, _ELEMENTS // max(1, x.shape[1]))
 
 
-def scratch(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Room of that shape for each thread."""
-    return torch.empty((torch.get_num_threads(), *shape), dtype=dtype, device="cpu")
+def scratch(*shape: int) -> np.ndarray:
+    """float32 room of that shape for each thread. It comes from torch, which starts it on a cache line."""
+    return torch.empty((torch.get_num_threads(), *shape), dtype=torch.float32, device="cpu").numpy()
 
 
 def or_empty(x: Tensor | None, ndim: int, dtype: torch.dtype) -> Tensor | np.ndarray:
     """An optional argument. An absent one has no rows, so that one compiled kernel serves both cases."""
-    return _empty(ndim, dtype) if x is None else x.to(dtype)
+    return _empty(ndim, dtype) if x is None else x if x.dtype == dtype else x.to(dtype)
 
 
 @cache
 def _empty(ndim: int, dtype: torch.dtype) -> np.ndarray:
-    return _array(torch.empty((0,) * ndim, dtype=dtype, device="cpu"))
+    return as_array(torch.empty((0,) * ndim, dtype=dtype, device="cpu"))
 
 
 def _argument(arg: Any) -> tuple[Any, Any]:
@@ -113,7 +113,7 @@ def _argument(arg: Any) -> tuple[Any, Any]:
         arg, layout = arg.values, "A"
     elif isinstance(arg, np.generic):
         return arg, kind
-    array = arg if isinstance(arg, np.ndarray) else _array(arg)
+    array = arg if isinstance(arg, np.ndarray) else as_array(arg)
     flags = array.flags
     assert flags.c_contiguous or layout == "A"
     return array, (array.dtype, array.ndim, layout, not flags.writeable)
@@ -125,7 +125,8 @@ def _numba_type(kind: Any) -> Any:
     return kind if isinstance(kind, types.Type) else numba.typeof(kind())
 
 
-def _array(x: Tensor) -> np.ndarray:
+def as_array(x: Tensor) -> np.ndarray:
+    """The same memory, with bfloat16 as uint16."""
     if x.dtype == torch.bfloat16:
         return x.view(torch.uint16).numpy()
     return (x.detach() if x.requires_grad else x).numpy()

@@ -16,6 +16,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 LANES = 16 if "+avx512bw" in FEATURES else 8 if "+avx2" in FEATURES else 4
+BLOCK = LANES * LANES  # values that `transpose` takes
 REGISTERS = 32 if LANES == 16 or "+neon" in FEATURES else 16
 HAS_BFLOAT16_DOT = LANES == 16 and "+avx512bf16" in FEATURES
 
@@ -226,17 +227,20 @@ def on_stack(typing, size, dtype):
 
 
 def _access(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, stored: ir.Value | None) -> Any:
-    """Reads or writes the lanes at `[row, column]` that lie inside the row. A 1-D array or a pointer is one row."""
+    """Reads or writes the lanes at `[row, column]` that lie inside the row, which must be contiguous.
+
+    A 1-D array or a pointer is row 0.
+    """
     kind = signature.args[0]
     assert kind.dtype in (types.float32, types.uint16), kind
     row, column = (context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2))
     if isinstance(kind, types.CPointer):
         start, left = values[0], I64(LANES)
     else:
-        assert kind.layout == "C", kind
         array = context.make_array(kind)(context, builder, values[0])
         width = builder.extract_value(array.shape, kind.ndim - 1)
-        start, left = builder.gep(array.data, [builder.mul(row, width)]), builder.sub(width, column)
+        start = cgutils.pointer_add(builder, array.data, builder.mul(row, builder.extract_value(array.strides, 0)))
+        left = builder.sub(width, column)
     lanes, suffix = (FLOATS, f"v{LANES}f32.p0") if kind.dtype == types.float32 else (HALVES, f"v{LANES}i16.p0")
     place = builder.bitcast(builder.gep(start, [column]), lanes.as_pointer())
     result = cgutils.alloca_once_value(builder, lanes(None))
@@ -281,48 +285,17 @@ def whole_vectors(size: int) -> int:
     return -(-size // LANES) * LANES
 
 
-def _lane_places(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> list[ir.Value]:
-    """The addresses of `x[i, j, column + lane]`. Lanes past the end repeat the last element."""
-    array = context.make_array(signature.args[0])(context, builder, values[0])
-    i, j, column = (context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2, 3))
-    strides, last = (
-        cgutils.unpack_tuple(builder, array.strides),
-        builder.sub(builder.extract_value(array.shape, 2), I64(1)),
-    )
-    line = cgutils.pointer_add(builder, array.data, builder.add(builder.mul(i, strides[0]), builder.mul(j, strides[1])))
-    columns = [smaller(builder, builder.add(column, I64(lane)), last) for lane in range(LANES)]
-    return [cgutils.pointer_add(builder, line, builder.mul(own, strides[2])) for own in columns]
-
-
 @intrinsic
-def load_strided(typing, x, i, j, column):
-    """`x[i, j, column : column + LANES]` of an array with any strides. Lanes past the end repeat the last."""
+def transpose(typing, block):
+    """Transposes the `LANES × LANES` float32 values at a pointer."""
 
     def generate(context, builder, signature, values):
-        kind, places = FLOATS if x.dtype == types.float32 else HALVES, _lane_places(context, builder, signature, values)
-        array = context.make_array(x)(context, builder, values[0])
-        is_whole = builder.icmp_signed("<=", builder.add(values[3], I64(LANES)), builder.extract_value(array.shape, 2))
-        is_dense = builder.icmp_signed("==", builder.extract_value(array.strides, 2), array.itemsize)
-        result = cgutils.alloca_once(builder, kind)
-        with builder.if_else(builder.and_(is_whole, is_dense)) as (together, apart):
-            with together:
-                builder.store(builder.load(builder.bitcast(places[0], kind.as_pointer()), align=2), result)
-            with apart:
-                lanes = kind(None)
-                for lane, place in enumerate(places):
-                    lanes = builder.insert_element(lanes, builder.load(place), I32(lane))
-                builder.store(lanes, result)
-        return _widened(builder, builder.load(result))
+        places = [builder.gep(builder.bitcast(values[0], FLOATS.as_pointer()), [I64(row)]) for row in range(LANES)]
+        rows, half = [builder.load(place, align=4) for place in places], LANES // 2
+        zips = [WORDS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
+        for _ in range(half.bit_length()):  # each round interleaves a row with the one half a block below
+            rows = [builder.shuffle_vector(rows[n], rows[n + half], order) for n in range(half) for order in zips]
+        for row, place in zip(rows, places, strict=True):
+            builder.store(row, place, align=4)
 
-    return vector(x, i, j, types.intp), generate
-
-
-@intrinsic
-def store_strided(typing, x, i, j, column, value):
-    """Into a float32 array. The lanes go in from last to first, so those past the end are overwritten."""
-
-    def generate(context, builder, signature, values):
-        for lane, place in reversed(list(enumerate(_lane_places(context, builder, signature, values)))):
-            builder.store(builder.extract_element(values[4], I32(lane)), place)
-
-    return types.void(x, i, j, column, vector), generate
+    return types.void(block), generate
