@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.cpu.microkernel import PANEL_VECTORS, panel_edges
+from sparsefuse.ops.cpu.microkernel import panel_edges
 from sparsefuse.ops.cpu.runtime import Kernel, Strided, as_array, cdiv
 from sparsefuse.ops.cpu.simd import (
     BLOCK,
@@ -36,6 +36,11 @@ class _Lines(NamedTuple):
     is_along_d: bool
     is_by_offset: bool  # whether `m·J + j` counts as `k·C + c`, or else as `c·K + k`
 
+    @property
+    def blocks(self) -> int:
+        """Of `LANES` values of J, in all the matrices."""
+        return len(self.values) * cdiv(self.values.shape[2 - self.is_along_d], LANES)
+
 
 def pack(weight: Tensor, in_pairs: bool, mirrored: bool) -> Tensor:
     """One panel after another, each of them [K, words, its columns]. `mirrored` puts the offsets last to first."""
@@ -44,7 +49,8 @@ def pack(weight: Tensor, in_pairs: bool, mirrored: bool) -> Tensor:
     assert lines is not None
     words, edges = cdiv(c, 2) if in_pairs else c, panel_edges(d)
     out = weight.new_empty(offsets * words * whole_vectors(d), dtype=torch.float32)
-    _pack_kernel[len(edges) - 1, max(1, _VECTORS // max(1, PANEL_VECTORS * offsets * c))](
+    run = 2 * max(1, offsets * cdiv(offsets, LANES))  # blocks that hold whole pairs of channels, in any layout
+    _pack_kernel[lines.blocks, run * max(1, _VECTORS // max(1, run * d))](
         out, Strided(lines.values), lines.is_along_d, _places(offsets, c, lines.is_by_offset, mirrored, in_pairs),
         offsets * words, edges, in_pairs,
     )  # fmt: skip
@@ -55,8 +61,7 @@ def add_parts(out: Tensor, partial: np.ndarray) -> None:
     """Fills float32 [K, D, C], whose axes may lie in any order, with the sum of `partial` [parts, K·C, padded D]."""
     (offsets, d, c), lines = out.shape, _lines(as_array(out))
     assert lines is not None
-    blocks = len(lines.values) * cdiv(lines.values.shape[2 - lines.is_along_d], LANES)
-    _add_parts_kernel[blocks, max(1, _VECTORS // max(1, len(partial) * d))](
+    _add_parts_kernel[lines.blocks, max(1, _VECTORS // max(1, len(partial) * d))](
         Strided(lines.values), lines.is_along_d, _places(offsets, c, lines.is_by_offset, False, False), partial
     )
 
@@ -89,9 +94,9 @@ def _places(offsets: int, channels: int, is_by_offset: bool, mirrored: bool, in_
 def _pack_kernel(task, out, lines, is_along_d, places, words, edges, in_pairs):
     length, rows, block = lines.shape[2 - is_along_d], lines.shape[1], on_stack(BLOCK, np.float32)
     blocks = (length + LANES - 1) // LANES
-    for panel in range(task.start, task.stop):
+    for panel in range(len(edges) - 1):
         start, vectors = edges[panel] * words // LANES, (edges[panel + 1] - edges[panel]) // LANES
-        for item in range(len(lines) * blocks):
+        for item in range(task.start, task.stop):
             matrix, first = item // blocks, item % blocks * LANES
             for vector in range(vectors):
                 column = edges[panel] + vector * LANES
