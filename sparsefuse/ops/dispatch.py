@@ -10,6 +10,8 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import Tensor
 
+from sparsefuse.errors import InputError
+
 Op = TypeVar("Op", bound=Callable[..., Any])
 Backend = Literal["torch", "numba", "triton"]
 
@@ -51,7 +53,8 @@ def operator(
 
     def register(definition: Op) -> Op:
         name = definition.__name__.lstrip("_")
-        as_given = [parameter in strided for parameter in signature(definition).parameters]
+        parameters = signature(definition).parameters.values()
+        is_copied = [own.annotation in (Tensor, Tensor | None) and own.name not in strided for own in parameters]
 
         @cache
         def launcher(chosen: Backend) -> Callable[..., Any] | None:
@@ -61,12 +64,18 @@ def operator(
             return getattr(import_module(module), name, None) if find_spec(module) else None
 
         def run(*args: Any) -> Any:
-            if (launch := launcher(backend(first := args[0]))) is None:
+            launch = launcher(backend(first := args[0]))
+            # Autograd only gets here for a second derivative, and cannot see into a kernel.
+            if launch is None or (
+                torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)
+            ):
                 with torch.autocast(first.device.type, enabled=False):
                     return definition(*args)
             args = tuple(
-                arg.contiguous() if isinstance(arg, Tensor) and not keep else arg
-                for arg, keep in zip(args, as_given, strict=True)
+                [
+                    arg.contiguous() if copy and arg is not None else arg
+                    for arg, copy in zip(args, is_copied, strict=True)
+                ]
             )
             if allocate is None:
                 return launch(*args)
@@ -111,6 +120,12 @@ def composite(on_cpu: Callable[..., Any]) -> Callable[[Op], Op]:
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def refuse_second_derivative(name: str) -> None:
+    """For a backward pass that keeps results which autograd would take for constants."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise InputError(f"{name} has no second derivative, so create_graph=True cannot pass through it")
 
 
 def autocast(x: Tensor) -> Tensor:

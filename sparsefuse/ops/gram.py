@@ -21,7 +21,7 @@ def segment_linear(x: Tensor, weight: Tensor, clouds: Segments) -> Tensor:
 
 
 def _as_clouds(a: Tensor, b: Tensor) -> Tensor:
-    rows, bounds = a.flatten(0, 1), torch.arange(0, a.shape[0] * a.shape[1] + 1, max(1, a.shape[1]))
+    rows, bounds = a.flatten(0, 1), torch.arange(0, a.shape[0] * a.shape[1] + 1, max(1, a.shape[1]), device=a.device)
     out = _Linear.apply(rows, b.mT, bounds) if needs_grad(a, b) else _cloud_linear(rows, b.mT, bounds, False)
     return out.view(*a.shape[:2], b.shape[2])
 

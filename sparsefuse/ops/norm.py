@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sparsefuse.errors import InputError
 from sparsefuse.ops.dense import pad_rows
-from sparsefuse.ops.dispatch import composite, operator, wide
+from sparsefuse.ops.dispatch import composite, operator, refuse_second_derivative, wide
 from sparsefuse.ops.ranks import is_distributed, sum_over_ranks
 
 
@@ -136,6 +136,7 @@ def _save(ctx: Any, out: Tensor, residual: Tensor | None, relu: bool, *tensors: 
 
 def _gradients(ctx: Any, grad: Tensor, is_frozen: bool) -> tuple[Tensor | None, ...]:
     """Of `x`, the weight, the bias and the residual."""
+    refuse_second_derivative("batch_norm")
     out, x, *rest = ctx.saved_tensors
     grad = grad if out is None else torch.ops.aten.threshold_backward(grad, out, 0)
     own = _batch_norm_backward(grad, x, ctx.relu and out is None, *rest, is_frozen)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import autocast, operator, wide
+from sparsefuse.ops.dispatch import autocast, operator, refuse_second_derivative, wide
 from sparsefuse.ops.reduce import gather, scatter, scatter_backend, tally, torch_scatter
 
 
@@ -145,6 +145,7 @@ class _Mix(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("a blend of clouds")
         out, b, share, rows, bounds = ctx.saved_tensors
         grad_a, grad_b, moment = _mix_backward(grad, out, b, share, rows, bounds)
         return grad_a, None if b is None else grad_b, moment * (1 - share), None, None

@@ -47,7 +47,12 @@ def test_a_convolution_of_any_width(dtype, voxels, c, d, apart):
 
 
 @settings(max_examples=150)
-@given(dtype=types, sizes=st.tuples(*[st.sampled_from([1, 3, 18, 35])] * 3), order=st.permutations(range(3)), step=st.integers(1, 2))
+@given(
+    dtype=types,
+    sizes=st.tuples(*[st.sampled_from([1, 3, 18, 35])] * 3),
+    order=st.permutations(range(3)),
+    step=st.integers(1, 2),
+)
 def test_weights_in_any_layout(dtype, sizes, order, step):
     (k, _, c), stored = sizes, torch.randn([sizes[axis] for axis in order] + [step])[..., 0]
     inputs = [*leaves(dtype, (9, c)), stored.movedim((0, 1, 2), tuple(order)).requires_grad_()]
@@ -98,6 +103,35 @@ def test_a_frozen_norm(dtype, added):
     out = ops.batch_norm(inputs[0], ours, residual=inputs[1] if added else None)
     expected = (theirs(x) + sum(residual)).relu()
     same_gradients(out, [*inputs, *ours.parameters()], expected, [x, *residual, *theirs.parameters()])
+
+
+def test_second_derivatives_are_right_or_refused():
+    coords, rows, inputs = (
+        random_coords(50, 4),
+        torch.arange(50) % 7,
+        leaves(torch.float32, (50, 3), (27, 4, 3), (5, 4)),
+    )
+    table = ops.NeighborTable(ops.Sites(coords).find(ops.Sites(coords), ops.Window.of(3)))
+
+    def penalty(x, kernel, weight, convolve, linear, scatter):
+        out = scatter(linear(convolve(x, kernel).tanh(), weight)).square().sum()
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(out, [x, kernel], create_graph=True)])
+
+    ours = penalty(
+        *inputs,
+        lambda x, kernel: ops.gather_conv(x, kernel, table, None, ops.Epilogue()),
+        ops.linear,
+        lambda x: ops.scatter(x, rows, 7, "max"),
+    )
+    expected = penalty(
+        *(theirs := exact(*inputs)),
+        lambda x, kernel: torch.einsum("vkc,kdc->vd", F.pad(x, (0, 0, 0, 1))[table.rows], kernel),
+        F.linear,
+        lambda x: torch.stack([x[rows == row].amax(0) for row in range(7)]),
+    )
+    same_gradients(ours, inputs, expected, theirs)
+    with pytest.raises(sf.InputError, match="batch_norm has no second derivative"):
+        torch.autograd.grad(ops.batch_norm(inputs[0], torch.nn.BatchNorm1d(3)).sum(), inputs[0], create_graph=True)
 
 
 def test_batched_products():

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.cpu.runtime import Kernel, by_rows, cdiv, helper, or_empty
-from sparsefuse.ops.cpu.simd import LANES, fma, load, relu, store, where, whole_vectors
+from sparsefuse.ops.cpu.runtime import Kernel, as_array, by_rows, cdiv, helper, or_empty
+from sparsefuse.ops.cpu.simd import LANES, fma, load, relu, splat, store, where, whole_vectors
 
 
 def batch_norm(
@@ -13,15 +13,11 @@ def batch_norm(
     running_mean: Tensor, running_var: Tensor, momentum: float, eps: float, relu: bool,
 ) -> None:  # fmt: skip
     (normal, mean, rstd), real = out, _real(x, used)
-    rows = len(real)
-    pivot = real[0].float().numpy(force=True) if rows else np.zeros(x.shape[1], np.float32)
-    _moments_kernel[by_rows(real)](parts := _partial_sums(real), real, pivot)
-    drift, squares = _totals(parts, x) / max(1, rows)
-    variance = np.maximum(squares - drift * drift, 0)
-    mean.numpy()[:], rstd.numpy()[:] = pivot + drift, (variance + eps) ** -0.5
-    if rows > 1:
+    _moments_kernel[by_rows(real)](parts := _partial_sums(real), real)
+    _statistics_kernel.serial(mean, rstd, variance := torch.empty_like(mean), parts, real, float(eps))
+    if real.shape[0] > 1:
         running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-        running_var.lerp_(torch.from_numpy(variance * (rows / (rows - 1))).to(running_var.dtype), momentum)
+        running_var.lerp_(variance.to(running_var.dtype), momentum)
     normalize(_real(normal, used, clear=True), real, weight, bias, residual, mean, rstd, relu)
 
 
@@ -43,13 +39,11 @@ def batch_norm_backward(
     used: Tensor | None, mean: Tensor, rstd: Tensor, is_frozen: bool,
 ) -> None:  # fmt: skip
     (grad_x, grad_weight, grad_bias), real = out, _real(x, used)
-    inputs = grad, real, _affine(weight, bias, mean, rstd), relu
+    inputs = as_array(grad), as_array(real), _affine(weight, bias, mean, rstd), relu
     _gradient_sums_kernel[by_rows(real)](parts := _partial_sums(real), *inputs)
-    total, moment = _totals(parts, x)
-    grad_bias.numpy()[:], grad_weight.numpy()[:] = total, moment * rstd.numpy()
-    share = 0.0 if is_frozen else 1 / max(1, len(real))
-    through_statistics = _table(total * share, moment * rstd.numpy() ** 2 * share)
-    _input_gradient_kernel[by_rows(real)](_real(grad_x, used, clear=True), through_statistics, *inputs)
+    share = 0.0 if is_frozen else 1 / max(1, real.shape[0])
+    _totals_kernel.serial(grad_weight, grad_bias, parts, rstd, share)
+    _input_gradient_kernel[by_rows(real)](_real(grad_x, used, clear=True), parts, *inputs)
 
 
 def _real(x: Tensor, used: Tensor | None, clear: bool = False) -> Tensor:
@@ -61,25 +55,26 @@ def _real(x: Tensor, used: Tensor | None, clear: bool = False) -> Tensor:
     return x[:rows]
 
 
-def _table(*rows: np.ndarray) -> np.ndarray:
-    """Values for each channel, in rows of whole vectors."""
-    table = np.zeros((len(rows), whole_vectors(len(rows[0]))), np.float32)
-    table[:, : len(rows[0])] = rows
-    return table
-
-
 def _affine(weight: Tensor, bias: Tensor, mean: Tensor, rstd: Tensor) -> np.ndarray:
     """What is taken from a value, what it is then scaled by, and what is then added."""
-    return _table(mean.numpy(), weight.float().numpy(force=True) * rstd.numpy(), bias.float().numpy(force=True))
+    table = np.zeros((3, whole_vectors(channels := mean.shape[0])), np.float32)
+    table[0, :channels], table[2, :channels] = mean.numpy(), as_array(bias.float())
+    np.multiply(as_array(weight.float()), rstd.numpy(), out=table[1, :channels])
+    return table
 
 
 def _partial_sums(x: Tensor) -> np.ndarray:
     """Two rows for each task."""
-    return np.zeros((2 * cdiv(*by_rows(x)), whole_vectors(x.shape[1])), np.float32)
+    return np.zeros((2 * max(1, cdiv(*by_rows(x))), whole_vectors(x.shape[1])), np.float32)
 
 
-def _totals(parts: np.ndarray, x: Tensor) -> np.ndarray:
-    return parts.reshape(-1, 2, parts.shape[1]).sum(0, dtype=np.float64)[:, : x.shape[1]]
+@helper
+def _totals(parts, column):
+    """The tasks' two sums, added in order."""
+    first = second = splat(0)
+    for row in range(0, len(parts), 2):
+        first, second = first + load(parts, row, column), second + load(parts, row + 1, column)
+    return first, second
 
 
 @helper
@@ -104,12 +99,25 @@ def _through_relu(grad, x, row, column, affine, has_relu):
 
 
 @Kernel
-def _moments_kernel(task, parts, x, pivot):
-    """Moments are taken about one row, so that a large mean does not cancel the variance away."""
+def _moments_kernel(task, parts, x):
+    """Moments are taken about the first row, so that a large mean does not cancel the variance away."""
     for row in range(task.start, task.stop):
         for column in range(0, x.shape[1], LANES):
-            moved = load(x, row, column) - load(pivot, 0, column)
+            moved = load(x, row, column) - load(x, 0, column)
             _add_sums(parts, task, column, moved, moved)
+
+
+@Kernel
+def _statistics_kernel(task, mean, rstd, unbiased, parts, x, eps):
+    rows = len(x)
+    for column in range(0, len(mean), LANES):
+        total, squares = _totals(parts, column)
+        drift = total / max(1, rows)
+        store(mean, 0, column, load(x, 0, column) + drift if rows else drift)
+        store(unbiased, 0, column, relu(squares / max(1, rows) - drift * drift))
+    for column in range(len(mean)):
+        rstd[column] = 1 / np.sqrt(unbiased[column] + eps)
+        unbiased[column] *= rows / max(1, rows - 1)
 
 
 @Kernel
@@ -128,6 +136,17 @@ def _gradient_sums_kernel(task, parts, grad, x, affine, has_relu):
         for column in range(0, x.shape[1], LANES):
             upstream, centred = _through_relu(grad, x, row, column, affine, has_relu)
             _add_sums(parts, task, column, upstream, centred)
+
+
+@Kernel
+def _totals_kernel(task, grad_weight, grad_bias, parts, rstd, share):
+    """The first two rows of `parts` become what flows back through the mean, and through the variance."""
+    for column in range(0, len(rstd), LANES):
+        (total, moment), scale = _totals(parts, column), load(rstd, 0, column)
+        store(grad_bias, 0, column, total)
+        store(grad_weight, 0, column, moment * scale)
+        store(parts, 0, column, total * share)
+        store(parts, 1, column, moment * scale * scale * share)
 
 
 @Kernel

@@ -17,6 +17,7 @@ _PAIRS = 2 * _STEP
 _BLOCK_CHANNELS = 256  # input channels in one task
 _PART_ROWS = 1024  # the least that is worth a partial sum of its own
 _MOST_PARTS, _PARTIAL_ELEMENTS = 64, 1 << 21
+_ENOUGH_PARTS = 4  # for each thread, from which one task takes all offsets of a part, whose rows stay in its cache
 _NARROW = 64 * 64  # channels in and out, up to which a convolution finds its rows in the cache
 
 
@@ -36,7 +37,8 @@ def outer_sums(out: Tensor, grad: Tensor, x: Tensor, starts: Tensor | None = Non
     partial = out.new_empty((parts * offsets * c, width)).numpy()
     # An odd number of vectors in each row keeps a column's values out of each other's cache sets.
     left, right = (scratch(_STEP, size | LANES) for size in (whole_vectors(min(c, _BLOCK_CHANNELS)), width))
-    _outer_kernel[parts * offsets * blocks, 1](
+    is_long = pairs is not None and parts >= _ENOUGH_PARTS * torch.get_num_threads()
+    _outer_kernel[parts * offsets * blocks, offsets * blocks if is_long else 1](
         partial, grad, x, ends, or_empty(pairs, 2, torch.int32), parts, least, panel_edges(d),
         left, left.view(np.int32) if is_paired(x) else left, right, 1 + is_paired(x),
     )  # fmt: skip
@@ -60,41 +62,44 @@ def _copy_words(out, step, x, low, high, rows, count, per_word):
 
 @Kernel
 def _outer_kernel(task, partial, grad, x, starts, pairs, parts, least, edges, left, words, right, per_word):
-    """A task is one part of one offset's pairs, for a block of input channels. `words` is `left`, typed as words."""
+    """An item is one part of one offset's pairs, for a block of input channels. `words` is `left`, typed as words."""
     offsets, channels, columns, width = len(starts) - 1, x.shape[1], grad.shape[1], partial.shape[1]
     blocks, panels = (channels + _BLOCK_CHANNELS - 1) // _BLOCK_CHANNELS, len(edges) - 1
-    matrix, low = task.number // blocks, task.number % blocks * _BLOCK_CHANNELS
-    part, k, high = matrix // offsets, matrix % offsets, min(channels, low + _BLOCK_CHANNELS)
-    own_rows, own_columns = on_stack(_BLOCK_CHANNELS, np.int64), on_stack(_BLOCK_CHANNELS, np.int64)
-    for n in range(high - low):
-        own_rows[n], own_columns[n] = (matrix * channels + low + n) * width, n
-        for column in range(0, width, LANES):
-            store(at(partial, own_rows[n]), 0, column, splat(0))
+    for item in range(task.start, task.stop):
+        matrix, low = item // blocks, item % blocks * _BLOCK_CHANNELS
+        part, k, high = matrix // offsets, matrix % offsets, min(channels, low + _BLOCK_CHANNELS)
+        own_rows, own_columns = on_stack(_BLOCK_CHANNELS, np.int64), on_stack(_BLOCK_CHANNELS, np.int64)
+        for n in range(high - low):
+            own_rows[n], own_columns[n] = (matrix * channels + low + n) * width, n
+            for column in range(0, width, LANES):
+                store(at(partial, own_rows[n]), 0, column, splat(0))
 
-    size = max(least, (starts[k + 1] - starts[k] + parts - 1) // parts)
-    end, stride = min(starts[k + 1], starts[k] + (part + 1) * size), _STEP * per_word
-    sources, targets, ahead = on_stack(_PAIRS, np.int64), on_stack(_PAIRS, np.int64), on_stack(AHEAD, np.int64)
-    inputs, outputs = at(pairs, 0), at(pairs, pairs.shape[1])
-    left_step, right_step, own = left.shape[2], right.shape[2], task.thread * _STEP
-    for start in range(starts[k] + part * size, end, stride):
-        count, lines = min(stride, end - start), 0
-        for n in range(count):
-            sources[n], targets[n] = (inputs[start + n], outputs[start + n]) if len(pairs) else (start + n, start + n)
-        _copy_words(at(left, own * left_step), left_step, x, low, high, sources, count, per_word)
-        _copy_words(at(right, own * right_step), right_step, grad, np.intp(0), width, targets, count, per_word)
+        size = max(least, (starts[k + 1] - starts[k] + parts - 1) // parts)
+        end, stride = min(starts[k + 1], starts[k] + (part + 1) * size), _STEP * per_word
+        sources, targets, ahead = on_stack(_PAIRS, np.int64), on_stack(_PAIRS, np.int64), on_stack(AHEAD, np.int64)
+        inputs, outputs = at(pairs, 0), at(pairs, pairs.shape[1])
+        left_step, right_step, own = left.shape[2], right.shape[2], task.thread * _STEP
+        for start in range(starts[k] + part * size, end, stride):
+            count, lines = min(stride, end - start), 0
+            for n in range(count):
+                sources[n], targets[n] = (
+                    (inputs[start + n], outputs[start + n]) if len(pairs) else (start + n, start + n)
+                )
+            _copy_words(at(left, own * left_step), left_step, x, low, high, sources, count, per_word)
+            _copy_words(at(right, own * right_step), right_step, grad, np.intp(0), width, targets, count, per_word)
 
-        following = range(start + count, min(end, start + 2 * stride))
-        if not len(pairs) and blocks == 1:
-            lines = want(ahead, lines, x, following.start * channels, following.stop * channels)
-            lines = want(ahead, lines, grad, following.start * columns, following.stop * columns)
-        elif channels * width > _NARROW:
-            for pair in following:
-                source, target = (inputs[pair], outputs[pair]) if len(pairs) else (pair, pair)
-                lines = want(ahead, lines, x, source * channels + low, source * channels + high)
-                lines = want(ahead, lines, grad, target * columns, (target + 1) * columns)
-        for panel in range(panels):
-            add_products(
-                at(partial, edges[panel]), own_rows, at(words, own * left_step), own_columns, high - low, left_step,
-                at(right, own * right_step + edges[panel]), right_step, (count + per_word - 1) // per_word,
-                (edges[panel + 1] - edges[panel]) // LANES, ahead, panel * lines // panels, (panel + 1) * lines // panels,
-            )  # fmt: skip
+            following = range(start + count, min(end, start + 2 * stride))
+            if not len(pairs) and blocks == 1:
+                lines = want(ahead, lines, x, following.start * channels, following.stop * channels)
+                lines = want(ahead, lines, grad, following.start * columns, following.stop * columns)
+            elif channels * width > _NARROW:
+                for pair in following:
+                    source, target = (inputs[pair], outputs[pair]) if len(pairs) else (pair, pair)
+                    lines = want(ahead, lines, x, source * channels + low, source * channels + high)
+                    lines = want(ahead, lines, grad, target * columns, (target + 1) * columns)
+            for panel in range(panels):
+                add_products(
+                    at(partial, edges[panel]), own_rows, at(words, own * left_step), own_columns, high - low, left_step,
+                    at(right, own * right_step + edges[panel]), right_step, (count + per_word - 1) // per_word,
+                    (edges[panel + 1] - edges[panel]) // LANES, ahead, panel * lines // panels, (panel + 1) * lines // panels,
+                )  # fmt: skip

@@ -12,7 +12,9 @@ from sparsefuse.ops.polar import QUINTIC, ROUNDS
 def orthogonalizer(out: Tensor, gram: Tensor) -> None:
     size = gram.shape[1]
     width = whole_vectors(size) | LANES
-    _rounds_kernel[len(gram), 1](out, gram, scratch(4, size, width), np.arange(size) * width, np.float32(QUINTIC), ROUNDS)
+    _rounds_kernel[len(gram), 1](
+        out, gram, scratch(4, size, width), np.arange(size) * width, np.float32(QUINTIC), ROUNDS
+    )
 
 
 @Kernel
@@ -26,7 +28,12 @@ def _rounds_kernel(task, out, given, room, rows, quintic, rounds):
         small_product(factor, rows, at(gram, 0), rows, step, gram, size)
         for row in range(size):
             for column in range(0, size, LANES):
-                store(factor, row, column, fma(load(factor, row, column), quintic[2], load(gram, row, column) * quintic[1]))
+                store(
+                    factor,
+                    row,
+                    column,
+                    fma(load(factor, row, column), quintic[2], load(gram, row, column) * quintic[1]),
+                )
             factor[row, row] += quintic[0]
         if number + 1 < rounds:
             small_product(spare, rows, at(factor, 0), rows, step, gram, size)

@@ -28,6 +28,7 @@ from sparsefuse.ops.cpu.threads import GOMP_PARALLEL
 
 # Without Numba's runtime a kernel cannot allocate, and its threads share no reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_NUMBERS = {int, bool, float, np.float32, np.int64, np.uint64}
 _ELEMENTS = 1 << 16  # in a task of a kernel that only streams through memory
 _SOURCES = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))).digest()
 
@@ -105,14 +106,12 @@ def _empty(ndim: int, dtype: torch.dtype) -> np.ndarray:
 def _argument(arg: Any) -> tuple[Any, Any]:
     """The value that a kernel gets, and what tells its type."""
     kind, layout = type(arg), "C"
-    if kind in (int, bool, float):
+    if kind in _NUMBERS:
         return arg, kind
     if kind is tuple:
         return arg, types.UniTuple(types.intp, len(arg))
     if kind is Strided:
         arg, layout = arg.values, "A"
-    elif isinstance(arg, np.generic):
-        return arg, kind
     array = arg if isinstance(arg, np.ndarray) else as_array(arg)
     flags = array.flags
     assert flags.c_contiguous or layout == "A"
