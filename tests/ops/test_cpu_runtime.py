@@ -195,6 +195,7 @@ def test_an_optimized_copy_follows_a_load(engine):
     with torch.inference_mode():
         first, second = (sf.optimize(SparseFuseNet(3, 5, 0.2, [8, 16], [0, 1], engine=engine)) for _ in range(2))
         points = random_points([500])
-        assert not torch.allclose(first(points).logits, expected := second(points).logits)
+        expected = second(points).logits
+        assert not torch.allclose(first(points).logits, expected)
         first.load_state_dict(second.state_dict())
         close(first(points).logits, expected)

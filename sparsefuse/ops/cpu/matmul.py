@@ -1,5 +1,7 @@
 """Rows times a stack of matrices: what convolutions and linear layers share."""
 
+from math import gcd
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,14 +9,7 @@ from torch import Tensor
 from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.microkernel import AHEAD, PANEL_VECTORS, add_products, is_paired, panel_edges, want
 from sparsefuse.ops.cpu.runtime import Kernel, as_array, cdiv, or_empty
-from sparsefuse.ops.cpu.simd import (
-    LANES,
-    at,
-    load,
-    on_stack,
-    relu,
-    store,
-)
+from sparsefuse.ops.cpu.simd import LANES, at, load, on_stack, relu, store
 from sparsefuse.ops.cpu.weights import pack
 from sparsefuse.ops.packing import packed
 
@@ -46,17 +41,28 @@ def multiply(
         words = as_array(torch.nn.functional.pad(x, (0, 1)) if c % 2 else x).view(np.int32)
     else:
         words = as_array(x.float())
-    tile = _TILE if table is not None or words.shape[1] * d > _SMALL_WEIGHTS else _SMALL_TILE
-    tiles, panels = cdiv(rows, tile), len(edges := panel_edges(d)) - 1
-    is_small = table is None and rows * c * d < _LEAST_WORK
-    run = tiles if is_small else min(_LONGEST_RUN // tile, tiles // (_ENOUGH_TILES * torch.get_num_threads()))
-    _multiply_kernel[tiles * panels, max(1, run * panels)](
+    panels = len(edges := panel_edges(d)) - 1
+    tile, items, grain = _plan(rows, words.shape[1] * d, panels, is_dense=table is None)
+    _multiply_kernel[items, grain](
         out, words, packed(pack, weight, in_pairs, mirrored), edges, or_empty(table, 2, torch.int32),
         np.array([0, rows]) if bounds is None else bounds, or_empty(bias, 1, torch.float32),
         or_empty(residual, 2, out.dtype), relu, tile, strays := np.zeros(1, bool),
     )  # fmt: skip
     if strays[0]:
         raise InputError(f"the table names a row past the {len(x)} that the features have")
+
+
+def _plan(rows: int, weights: int, panels: int, is_dense: bool) -> tuple[int, int, int]:
+    """The rows of a tile, the number of items, and the items in a task. No result depends on them."""
+    threads, tile = torch.get_num_threads(), _SMALL_TILE if is_dense and weights <= _SMALL_WEIGHTS else _TILE
+    tiles = cdiv(rows, tile)
+    if is_dense and rows * weights < _LEAST_WORK:
+        return tile, tiles * panels, max(1, tiles * panels)
+    if tiles >= _ENOUGH_TILES * threads:
+        return tile, tiles * panels, panels * min(_LONGEST_RUN // tile, tiles // (_ENOUGH_TILES * threads))
+    step = threads // gcd(threads, panels)  # tiles whose panels the threads share out evenly
+    tile = max(_SMALL_TILE, cdiv(rows, max(1, cdiv(tiles, step) * step)))
+    return tile, cdiv(rows, tile) * panels, 1
 
 
 @Kernel

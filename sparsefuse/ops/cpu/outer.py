@@ -101,5 +101,6 @@ def _outer_kernel(task, partial, grad, x, starts, pairs, parts, least, edges, le
                 add_products(
                     at(partial, edges[panel]), own_rows, at(words, own * left_step), own_columns, high - low, left_step,
                     at(right, own * right_step + edges[panel]), right_step, (count + per_word - 1) // per_word,
-                    (edges[panel + 1] - edges[panel]) // LANES, ahead, panel * lines // panels, (panel + 1) * lines // panels,
+                    (edges[panel + 1] - edges[panel]) // LANES,
+                    ahead, panel * lines // panels, (panel + 1) * lines // panels,
                 )  # fmt: skip
