@@ -10,9 +10,10 @@ RUN apt-get update \
         libegl1 libgl1 libgomp1 libusb-1.0-0 \
     && rm -rf /var/lib/apt/lists/*
 
-# Triton keeps its compiled kernels, and sparsefuse its parsed rooms, on the runs volume. VENV is read by the Makefile.
+# Compiled kernels and parsed rooms are kept on the runs volume. VENV is read by the Makefile.
 ENV PATH=/opt/venv/bin:$PATH VENV="" PIP_NO_CACHE_DIR=1 \
-    SPARSEFUSE_CACHE=/sparsefuse/work_dirs/.cache TRITON_CACHE_DIR=/sparsefuse/work_dirs/.cache/triton
+    SPARSEFUSE_CACHE=/sparsefuse/work_dirs/.cache TRITON_CACHE_DIR=/sparsefuse/work_dirs/.cache/triton \
+    NUMBA_CACHE_DIR=/sparsefuse/work_dirs/.cache/numba
 RUN python3 -m venv /opt/venv \
     && pip install --no-cache-dir torch==2.7.1 --index-url https://download.pytorch.org/whl/cu118 \
     && pip install --no-cache-dir spconv-cu118==2.3.8 open3d==0.19.0 \

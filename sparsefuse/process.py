@@ -35,6 +35,6 @@ def set_up_process() -> None:
 
 
 def release_memory() -> None:
-    """Hands the heap's free pages back. Tensors of ever new sizes leave holes in it, which would add up over a run."""
+    """Hands the heap's free pages back."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -75,7 +75,7 @@ def annotate(source: Path, path: Path, suffix: str, size: int, added: Additions,
                 writer.write_evlrs(header.evlrs)
 
 
-def _copy_shared(old: np.ndarray, new: np.ndarray) -> None:
+def _copy_shared(old: Any, new: Any) -> None:
     """The fields that both kinds of record have. Those that lead in both go as one run of bytes, which is faster."""
     shared = [name for name in old.dtype.names if new.dtype[name] == old.dtype[name]]
     moved = [name for name in old.dtype.names if old.dtype.fields[name] != new.dtype.fields[name]]

@@ -1,4 +1,4 @@
-"""Functions on tensors. Each has a portable version here and, where it pays, a Triton kernel in `kernels/`."""
+"""Functions on tensors. Each has its definition here and, where it pays, kernels in `cpu/` and in `kernels/`."""
 
 from sparsefuse.ops.aggregate import attentive_aggregate
 from sparsefuse.ops.conv import Epilogue, gather_conv

@@ -112,7 +112,8 @@ class _Conv(torch.autograd.Function):
         feat, weight, out = ctx.saved_tensors
         grad = grad.contiguous() if out is None else torch.ops.aten.threshold_backward(grad, out, 0)
         for_feat, for_weight, for_bias, for_residual = ctx.needs_input_grad[:4]
-        reverse, mirrored, pairs = ctx.way_back
+        way_back: WayBack = ctx.way_back
+        reverse, mirrored, pairs = way_back
         return (
             _convolve(grad, weight.mT, None, None, *reverse, False, mirrored) if for_feat else None,
             _weight_gradient(grad, feat, weight, *pairs) if for_weight else None,

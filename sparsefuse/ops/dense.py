@@ -31,8 +31,7 @@ def _on_cpu(x: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None
     return (_Linear.apply if needs_grad(x, weight, bias, total) else _product)(x, weight, bias, total, relu)
 
 
-@composite(_on_cpu)
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None, relu: bool) -> Tensor:
+def _torch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None, relu: bool) -> Tensor:
     """A `total` [N, D] so far takes the place of the bias, and may be overwritten."""
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     if relu and x.is_cuda and bias is not None and not torch.is_grad_enabled():
@@ -41,9 +40,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None
     return out.relu_() if relu else out
 
 
+_linear = composite(_on_cpu)(_torch_linear)
+
+
 @operator(lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[0])), strided=("weight",))
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | None, relu: bool) -> Tensor:
-    return _linear.__wrapped__(x, weight, bias, None if total is None else total.clone(), relu)  # type: ignore[attr-defined]
+    return _torch_linear(x, weight, bias, None if total is None else total.clone(), relu)
 
 
 @operator(lambda a, b: a.new_empty((a.shape[1], b.shape[1]), dtype=wide(a)))

@@ -1,6 +1,7 @@
 """Registers each op with `torch.library`, and chooses among its definition, its CPU kernel and its Triton kernel."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -65,25 +66,15 @@ def operator(
 
         def run(*args: Any) -> Any:
             launch = launcher(backend(first := args[0]))
-            # Autograd only gets here for a second derivative, and cannot see into a kernel.
-            if launch is None or (
-                torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)
-            ):
+            if launch is None or _is_differentiated(args):
                 with torch.autocast(first.device.type, enabled=False):
                     return definition(*args)
-            args = tuple(
-                [
-                    arg.contiguous() if copy and arg is not None else arg
-                    for arg, copy in zip(args, is_copied, strict=True)
-                ]
-            )
+            pairs = zip(args, is_copied, strict=True)
+            args = tuple([arg.contiguous() if copy and arg is not None else arg for arg, copy in pairs])
             if allocate is None:
                 return launch(*args)
             outputs = allocate(*args)
-            if first.is_cuda:
-                with torch.cuda.device_of(first):
-                    launch(outputs, *args)
-            else:
+            with torch.cuda.device_of(first) if first.is_cuda else nullcontext():
                 launch(outputs, *args)
             return outputs
 
@@ -100,6 +91,11 @@ def operator(
         return cast(Op, call)
 
     return register
+
+
+def _is_differentiated(args: tuple) -> bool:
+    """Whether autograd is recording the op itself, as it does for a second derivative. It cannot see into a kernel."""
+    return torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)
 
 
 def composite(on_cpu: Callable[..., Any]) -> Callable[[Op], Op]:

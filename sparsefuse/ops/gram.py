@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import autocast, composite, needs_grad, operator, wide
+from sparsefuse.ops.dispatch import autocast, operator, wide
 from sparsefuse.ops.segments import Segments, sizes, spans
 
 
@@ -18,18 +18,6 @@ def segment_gram(x: Tensor, y: Tensor | None, clouds: Segments) -> Tensor:
 def segment_linear(x: Tensor, weight: Tensor, clouds: Segments) -> Tensor:
     """`x·weightᵀ` with each cloud's own weight: [N, C], [B, D, C] -> [N, D]."""
     return _Linear.apply(autocast(x), weight, clouds.bounds)
-
-
-def _as_clouds(a: Tensor, b: Tensor) -> Tensor:
-    rows, bounds = a.flatten(0, 1), torch.arange(0, a.shape[0] * a.shape[1] + 1, max(1, a.shape[1]), device=a.device)
-    out = _Linear.apply(rows, b.mT, bounds) if needs_grad(a, b) else _cloud_linear(rows, b.mT, bounds, False)
-    return out.view(*a.shape[:2], b.shape[2])
-
-
-@composite(_as_clouds)
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a·b` for a few large matrices: [B, N, C], [B, C, D] -> [B, N, D]."""
-    return a @ b
 
 
 @operator(lambda x, y, bounds, mean: x.new_empty((bounds.shape[0] - 1, x.shape[1], y.shape[1]), dtype=wide(x)))

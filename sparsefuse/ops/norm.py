@@ -1,6 +1,6 @@
 """Batch normalisation in training, fused with a residual and a ReLU, over the real rows of a padded tensor."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ def batch_norm(
         raise InputError(
             f"features of shape {list(x.shape)} do not fit their residual or a norm of {norm.num_features}"
         )
-    statistics = norm.running_mean, norm.running_var
+    statistics = cast(tuple[Tensor, Tensor], (norm.running_mean, norm.running_var))
     residual = None if residual is None else residual.to(x.dtype)
     if not norm.training:
         return _frozen(x, norm.weight, norm.bias, residual, *statistics, norm.eps, relu)
@@ -137,9 +137,9 @@ def _save(ctx: Any, out: Tensor, residual: Tensor | None, relu: bool, *tensors: 
 def _gradients(ctx: Any, grad: Tensor, is_frozen: bool) -> tuple[Tensor | None, ...]:
     """Of `x`, the weight, the bias and the residual."""
     refuse_second_derivative("batch_norm")
-    out, x, *rest = ctx.saved_tensors
+    out, x, weight, bias, used, mean, rstd = ctx.saved_tensors
     grad = grad if out is None else torch.ops.aten.threshold_backward(grad, out, 0)
-    own = _batch_norm_backward(grad, x, ctx.relu and out is None, *rest, is_frozen)
+    own = _batch_norm_backward(grad, x, ctx.relu and out is None, weight, bias, used, mean, rstd, is_frozen)
     return *own, grad if ctx.has_residual else None
 
 

@@ -16,7 +16,7 @@ REDUCTIONS = ("sum", "mean", "max")
 
 
 def scatter_backend(name: str) -> str:
-    """`torch` or `torch_scatter`. `auto` is `torch`, the faster where both were measured."""
+    """`torch` or `torch_scatter`. `auto` is `torch`, which means our own ops: the faster where both were measured."""
     if name not in BACKENDS:
         raise unknown("scatter backend", name, BACKENDS)
     return "torch_scatter" if name == "torch_scatter" and torch_scatter() else "torch"
@@ -122,7 +122,8 @@ class _Scatter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.reduce == "max":
-            return _max_backward(grad, *ctx.saved_tensors, ctx.rows), None, None, None
+            x, maxima = ctx.saved_tensors
+            return _max_backward(grad, x, maxima, ctx.rows), None, None, None
         if ctx.reduce == "mean":
             grad = grad / tally(ctx.rows, grad.shape[0]).clamp(min=1)[:, None]
         return gather(grad, ctx.rows), None, None, None

@@ -21,7 +21,6 @@ from sparsefuse.training.optimizers import build_optimizer, run_length
 from sparsefuse.training.tasks import Task
 
 _ADVICE = "The checkpoints are from before it. Check that data, or lower optimizer.lr"
-_RELEASE_EVERY = 25  # steps
 _CHECK_EVERY = 10  # steps, on a GPU, where reading a loss waits for the device
 
 
@@ -87,10 +86,6 @@ class Learner(LightningModule):
                 if isinstance(module, nn.BatchNorm1d):
                     module.eval()
 
-    def on_train_batch_end(self, *_: object) -> None:  # type: ignore[override]
-        if self.global_step % _RELEASE_EVERY == 0:
-            release_memory()
-
     def training_step(self, batch: Batch, index: int) -> Tensor:
         seed = np.random.SeedSequence([self.config["seed"], self.blocks_seen, self.global_rank]).generate_state(1)
         torch.manual_seed(int(seed[0]))  # Lightning restores no random state, and dropout must resume too
@@ -146,6 +141,7 @@ class Learner(LightningModule):
 
     def on_validation_epoch_end(self) -> None:
         self._voter = None
+        release_memory()  # scoring takes other sizes on other threads, which training would never use again
         if self.must_stop():  # some steps were skipped
             self.trainer.should_stop = True
         elif not self.trainer.sanity_checking:

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import sparsefuse as sf
 from sparsefuse import ops
-from sparsefuse.ops.gram import matmul
 from sparsefuse.ops.keys import sort_keys
+from sparsefuse.ops.muon import muon_step
 from tests.conftest import poison_fresh_buffers
 from tests.oracles import close, dense_conv, exact, random_coords, random_points, same_gradients
 
@@ -134,10 +134,15 @@ def test_second_derivatives_are_right_or_refused():
         torch.autograd.grad(ops.batch_norm(inputs[0], torch.nn.BatchNorm1d(3)).sum(), inputs[0], create_graph=True)
 
 
-def test_batched_products():
-    inputs = leaves(torch.float32, (5, 70, 33), (5, 33, 90))
-    a, b = theirs = exact(*inputs)
-    same_gradients(matmul(*inputs), inputs, a @ b, theirs)
+def test_muons_step_on_weights_of_many_shapes():
+    shapes = [(16, 16), (40, 23, 3, 3, 3), (450, 37), (37, 450), (200, 210), (16, 16)]
+    ours = [[torch.randn(shape) for shape in shapes] for _ in range(3)]
+    ours[0][3] = ours[0][3].T.contiguous().T
+    theirs = [[tensor.double() for tensor in part] for part in ours]
+    for tensors in (ours, theirs):
+        muon_step(*tensors, 0.9, 0.8, 1.0)
+    for actual, expected in zip(sum(ours, []), sum(theirs, []), strict=True):  # noqa: RUF017
+        close(actual, expected, 2e-3)
 
 
 def test_bfloat16_is_rounded_as_torch_rounds_it():

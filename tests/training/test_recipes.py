@@ -4,11 +4,19 @@ import torch
 
 import sparsefuse as sf
 from sparsefuse.models import Prediction
+from sparsefuse.ops.muon import muon_step
 from sparsefuse.training.losses import CrossEntropy
-from sparsefuse.training.muon import Muon, orthogonalized
+from sparsefuse.training.muon import Muon
 from sparsefuse.training.survey import class_weights
 from tests.oracles import close
 from tests.training.test_runs import STEADY, train, weights
+
+
+def orthogonalized(x):
+    """The direction of Muon's step for the gradients [B, R, C]."""
+    weights = torch.zeros_like(x)
+    muon_step([*weights], [*x], [*torch.zeros_like(x)], 0.0, 1.0, max(x.shape[1:]) ** -0.5)
+    return -weights
 
 
 @pytest.mark.parametrize("shape", [(20, 300), (70, 16)])
@@ -19,17 +27,17 @@ def test_orthogonalizing_keeps_the_singular_vectors_and_evens_out_the_values(sha
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     assert 0.6 < values.min() < values.max() < 1.25
-    close(next(orthogonalized([x.to(device)])), left * values @ right, 2e-3)
+    close(orthogonalized(x[None].to(device))[0], left * values @ right, 2e-3)
 
 
 def test_a_gradient_of_low_rank_stays_bounded(device):
     x = torch.stack([torch.randn(96, 2) @ torch.randn(2, 2592), torch.zeros(96, 2592)]).to(device)
-    assert torch.linalg.matrix_norm(torch.stack([*orthogonalized(x)]), 2).tolist() == pytest.approx([0.9, 0], abs=0.3)
+    assert torch.linalg.matrix_norm(orthogonalized(x), 2).tolist() == pytest.approx([0.9, 0], abs=0.3)
 
 
 @pytest.mark.parametrize("size", [1e-15, 1e-24, 1e-40])
 def test_a_momentum_that_has_faded_away_takes_no_step(size, device):
-    assert next(orthogonalized([torch.randn(16, 256, device=device) * size])).abs().max() < 0.01
+    assert orthogonalized(torch.randn(1, 16, 256, device=device) * size).abs().max() < 0.01
 
 
 def test_muon_is_adamw_on_narrow_weights_and_ignores_the_layout_of_wide_ones():

@@ -155,7 +155,8 @@ def test_trained_on_minkowski_it_runs_on_the_others(tmp_path):
 def test_mixed_precision_with_loader_workers(tmp_path, device):
     changes = {"trainer.accelerator": device.type, "trainer.enable_progress_bar": True, "loader.workers": 1}
     main(["train", "pvc_sparse_demo", "--amp", "--work-dir", str(tmp_path), *words({**TINY, **changes})])
-    assert sf.load_config(tmp_path / "config.py").trainer.precision.endswith("16-mixed")
+    is_mixed = sf.load_config(tmp_path / "config.py").trainer.precision.endswith("16-mixed")
+    assert is_mixed == (device.type == "cuda" or sf.ops.dispatch.has_fast_bfloat16())
     assert all(value.isfinite().all() and value.dtype != torch.bfloat16 for value in weights(tmp_path))
 
 

@@ -24,13 +24,10 @@ from sparsefuse.ops.cpu.simd import (
     LANES,
     REGISTERS,
     WORDS,
-    at,
     broadcast,
     call,
     multiply_add,
     smaller,
-    splat,
-    store,
 )
 
 # The rows of a block, by how many vectors wide it is. Its sums, one row of `b` and one value of `a` fill the registers.
@@ -91,19 +88,6 @@ def add_products(
 
     size = types.intp
     return types.void(out, out_rows, a, a_rows, size, size, b, size, size, size, ahead, size, size), generate
-
-
-@helper
-def small_product(out, out_rows, a, a_rows, a_step, b, columns):
-    """The first `columns` of `a·b`, for float32 matrices in cache. The rows of `b` and `out` are whole vectors."""
-    for row in range(len(out)):
-        for column in range(0, columns, LANES):
-            store(out, row, column, splat(0))
-    for column in range(0, columns, PANEL_VECTORS * LANES):
-        add_products(
-            at(out, column), at(out_rows, 0), a, at(a_rows, 0), len(out), a_step, at(b, column), b.shape[1], len(b),
-            min(PANEL_VECTORS, (columns - column + LANES - 1) // LANES), at(a_rows, 0), 0, 0,
-        )  # fmt: skip
 
 
 def _prefetch(builder: ir.IRBuilder, addresses: ir.Value, start: ir.Value, stop: ir.Value) -> None:

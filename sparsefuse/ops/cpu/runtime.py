@@ -30,9 +30,11 @@ from sparsefuse.ops.cpu.threads import GOMP_PARALLEL
 _OPTIONS: dict[str, Any] = {"_nrt": False, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _NUMBERS = {int, bool, float, np.float32, np.int64, np.uint64}
 _ELEMENTS = 1 << 16  # in a task of a kernel that only streams through memory
-_SOURCES = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))).digest()
+_OPS = Path(__file__).parents[1]  # a kernel's constants and helpers may come from any of these files
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted([*_OPS.glob("*.py"), *_OPS.glob("cpu/*.py")])))).digest()
 
 helper = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)  # a function that kernels call
+routine = numba.njit(no_cpython_wrapper=True, **_OPTIONS)  # one that is too long to be copied into each caller
 
 
 class Task(NamedTuple):

@@ -120,25 +120,17 @@ def maximum(typing, a, b):
     return vector(a, b), _lanewise(emit)
 
 
-def _across(combine: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
-    """Folds the lanes into one number, half onto half."""
+@intrinsic
+def lane_max(typing, x):
+    """Folds the lanes into their largest, half onto half."""
 
     def emit(builder, x):
         for step in (LANES >> level for level in range(1, LANES.bit_length())):
-            x = combine(builder, x, builder.shuffle_vector(x, x, WORDS([lane ^ step for lane in range(LANES)])))
+            other = builder.shuffle_vector(x, x, WORDS([lane ^ step for lane in range(LANES)]))
+            x = builder.select(builder.fcmp_ordered(">", x, other), x, other)
         return builder.extract_element(x, I32(0))
 
-    return _lanewise(emit)
-
-
-@intrinsic
-def lane_sum(typing, x):
-    return types.float32(x), _across(ir.IRBuilder.fadd)
-
-
-@intrinsic
-def lane_max(typing, x):
-    return types.float32(x), _across(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+    return types.float32(x), _lanewise(emit)
 
 
 @intrinsic
@@ -194,16 +186,14 @@ def paired(typing, first, second):
 
 
 def _widened(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
-    return (
-        stored
-        if stored.type == FLOATS
-        else builder.bitcast(builder.shl(builder.zext(stored, WORDS), WORDS(16)), FLOATS)
-    )
+    if stored.type == FLOATS:
+        return stored
+    return builder.bitcast(builder.shl(builder.zext(stored, WORDS), WORDS(16)), FLOATS)
 
 
 @intrinsic
 def at(typing, x, offset):
-    """A pointer to element `offset` of a contiguous array, counted through all of its axes.
+    """A pointer to element `offset` of an array, counted through its memory.
 
     Indexing it skips the test for a negative index, which matters in the tightest loops.
     """
@@ -212,6 +202,24 @@ def at(typing, x, offset):
         return builder.gep(context.make_array(x)(context, builder, values[0]).data, [values[1]])
 
     return types.CPointer(x.dtype)(x, types.intp), generate
+
+
+@intrinsic
+def matrix_at(typing, start, rows, columns, row_step, column_step):
+    """The float32 matrix that begins where an array does, or at an integer address."""
+    kind = types.Array(types.float32, 2, "A")
+
+    def generate(context, builder, signature, values):
+        array = context.make_array(kind)(context, builder)
+        if isinstance(start, types.Array):
+            data = context.make_array(start)(context, builder, values[0]).data
+        else:
+            data = builder.inttoptr(values[0], FLOATS.element.as_pointer())
+        strides = [builder.mul(step, I64(4)) for step in values[3:]]
+        context.populate_array(array, data=data, shape=values[1:3], strides=strides, itemsize=4, meminfo=None)
+        return array._getvalue()
+
+    return kind(start, *[types.intp] * 4), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -264,9 +272,11 @@ def _access(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, st
 @intrinsic
 def load(typing, x, row, column):
     """`x[row, column : column + LANES]`, with zeros past the end of the row."""
-    return vector(x, row, column), lambda context, builder, *rest: _widened(
-        builder, _access(context, builder, *rest, None)
-    )
+
+    def generate(context, builder, signature, values):
+        return _widened(builder, _access(context, builder, signature, values, None))
+
+    return vector(x, row, column), generate
 
 
 @intrinsic

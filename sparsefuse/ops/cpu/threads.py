@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import torch
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _TORCH = ctypes.CDLL(torch._C.__file__)  # a symbol that is looked up through it is from the OpenMP that torch uses
 GOMP_PARALLEL = ctypes.cast(getattr(_TORCH, "GOMP_parallel", 0), ctypes.c_void_p).value  # Windows has none

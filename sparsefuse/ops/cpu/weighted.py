@@ -1,42 +1,32 @@
 """Weighted aggregation: small matrix products for each output point, on its neighbours' rows."""
 
-import numpy as np
 from torch import Tensor
 
+from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.groups import check_rows, group, reduce_groups
-from sparsefuse.ops.cpu.microkernel import small_product
 from sparsefuse.ops.cpu.runtime import Kernel, helper, scratch
-from sparsefuse.ops.cpu.simd import BLOCK, LANES, at, load, on_stack, splat, store, transpose, whole_vectors
+from sparsefuse.ops.cpu.simd import LANES, load, matrix_at, splat, store
+from sparsefuse.ops.cpu.small import pitch, product, room_for, transpose_into
 
 _POINTS = 32  # in a task
 
 
 def weighted(out: Tensor, feat: Tensor, rows: Tensor, weights: Tensor) -> None:
+    if weights.shape[:2] != rows.shape:
+        raise InputError(f"weights of shape {list(weights.shape)} do not fit rows of shape {list(rows.shape)}")
     check_rows(rows, len(feat), -1)
-    (_, k, j), c = weights.shape, feat.shape[1]
-    _forward_kernel[len(rows), _POINTS](
-        out.view(-1, c), feat, rows, weights.view(*rows.shape, j).float(), _room(k, c), _room(j, c), np.arange(j),
-        _row_starts(j, c),
-    )  # fmt: skip
+    room = scratch(2, room_for(max(weights.shape[1:]), feat.shape[1]))
+    _forward_kernel[len(rows), _POINTS](out, feat, rows, weights.float(), room)
 
 
 def weighted_backward(out: tuple[Tensor, Tensor], grad: Tensor, feat: Tensor, rows: Tensor, weights: Tensor) -> None:
     (grad_feat, grad_weights), (_, k, j), c = out, weights.shape, feat.shape[1]
-    by_neighbor = feat.new_empty((rows.numel(), c))
-    _backward_kernel[len(rows), _POINTS](
-        by_neighbor, grad_weights.view(-1, j), grad.view(-1, c), feat, rows, weights.float(),
-        _room(k, c), _room(j, c), _room(c, j), _room(k, j), _row_starts(k, c), _row_starts(k, j), np.arange(k) * j,
-    )  # fmt: skip
-    reduce_groups(grad_feat, by_neighbor, group(rows, len(feat)))
-
-
-def _room(rows: int, columns: int) -> np.ndarray:
-    """A float32 matrix for each thread, with rows of whole vectors."""
-    return scratch(rows, whole_vectors(columns))
-
-
-def _row_starts(rows: int, columns: int) -> np.ndarray:
-    return np.arange(rows) * whole_vectors(columns)
+    by_neighbor, room = (
+        feat.new_empty((*rows.shape, c)),
+        scratch(4, max(room_for(max(k, j), c), room_for(max(k, c), j))),
+    )
+    _backward_kernel[len(rows), _POINTS](by_neighbor, grad_weights, grad, feat, rows, weights.float(), room)
+    reduce_groups(grad_feat, by_neighbor.flatten(0, 1), group(rows, len(feat)))
 
 
 @helper
@@ -47,43 +37,42 @@ def _gather(out, feat, rows):
 
 
 @helper
-def _product(out, first, sums, sum_rows, a, a_rows, a_step, b):
-    """`a·b` into the rows of `out` from `first`, by way of `sums`."""
-    small_product(sums, sum_rows, a, a_rows, a_step, b, out.shape[1])
-    for row in range(len(sums)):
-        for column in range(0, out.shape[1], LANES):
-            store(out, first + row, column, load(sums, row, column))
+def _copy(out, x):
+    for row in range(len(x)):
+        for column in range(0, x.shape[1], LANES):
+            store(out, row, column, load(x, row, column))
 
 
 @Kernel
-def _forward_kernel(task, out, feat, rows, weights, gathered, sums, filters, sum_rows):
-    gathered, sums = gathered[task.thread], sums[task.thread]
+def _forward_kernel(task, out, feat, rows, weights, room):
+    (_, k, j), c = weights.shape, feat.shape[1]
+    gathered, sums = (
+        matrix_at(room[task.thread, 0], k, c, pitch(c), 1),
+        matrix_at(room[task.thread, 1], j, c, pitch(c), 1),
+    )
     for point in range(task.start, task.stop):
         _gather(gathered, feat, rows[point])
-        _product(out, point * len(filters), sums, sum_rows, at(weights[point], 0), filters, len(filters), gathered)
+        product(sums, matrix_at(weights[point], j, k, 1, j), gathered)
+        _copy(out[point], sums)
 
 
 @Kernel
-def _backward_kernel(
-    task, by_neighbor, grad_weights, grad, feat, rows, weights,
-    by_channel, upstream, turned, by_filter, channel_rows, filter_rows, weight_rows,
-):  # fmt: skip
-    """`by_channel` [K, C] holds first the neighbours' features, and then their gradients."""
-    by_channel, upstream = by_channel[task.thread], upstream[task.thread]
-    turned, by_filter, step = turned[task.thread], by_filter[task.thread], np.intp(1)
-    block = on_stack(BLOCK, np.float32)
+def _backward_kernel(task, by_neighbor, grad_weights, grad, feat, rows, weights, room):
+    """`by_channel` holds first the neighbours' features, and then their gradients."""
+    (_, k, j), c = weights.shape, feat.shape[1]
+    by_channel, upstream = (
+        matrix_at(room[task.thread, 0], k, c, pitch(c), 1),
+        matrix_at(room[task.thread, 1], j, c, pitch(c), 1),
+    )
+    turned, by_filter = (
+        matrix_at(room[task.thread, 2], c, j, pitch(j), 1),
+        matrix_at(room[task.thread, 3], k, j, pitch(j), 1),
+    )
     for point in range(task.start, task.stop):
-        first, filters = point * rows.shape[1], len(upstream)
-        for row in range(filters):
-            for column in range(0, upstream.shape[1], LANES):
-                store(upstream, row, column, load(grad, point * filters + row, column))
-        for top in range(0, filters, LANES):
-            for left in range(0, len(turned), LANES):
-                for n in range(LANES):
-                    store(block, 0, n * LANES, load(upstream, min(top + n, filters - 1), left))
-                transpose(block)
-                for n in range(min(LANES, len(turned) - left)):
-                    store(turned, left + n, top, load(block, 0, n * LANES))
+        _copy(upstream, grad[point])
+        transpose_into(turned, upstream)
         _gather(by_channel, feat, rows[point])
-        _product(grad_weights, first, by_filter, filter_rows, at(by_channel, 0), channel_rows, step, turned)
-        _product(by_neighbor, first, by_channel, channel_rows, at(weights[point], 0), weight_rows, step, upstream)
+        product(by_filter, by_channel, turned)
+        _copy(grad_weights[point], by_filter)
+        product(by_channel, matrix_at(weights[point], k, j, j, 1), upstream)
+        _copy(by_neighbor[point], by_channel)
