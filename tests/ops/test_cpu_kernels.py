@@ -168,6 +168,17 @@ def test_farthest_points_on_a_lattice_full_of_ties(sizes, side):
     assert torch.equal(ops.farthest_points(coord, clouds, 80), ops.farthest_points(coord.double(), clouds, 80))
 
 
+@given(
+    sizes=st.lists(st.sampled_from([0, 1, 33, 2000]), min_size=1, max_size=3), variance=st.sampled_from([1e-5, 0.01, 9])
+)
+def test_density_over_many_buckets(sizes, variance):
+    coord, offset = torch.randint(64, (sum(sizes), 3)) / 64, torch.tensor(sizes).cumsum(0)
+    squared = [(cloud[:, None] - cloud).square().sum(2) for cloud in coord.double().split(sizes)]
+    expected = torch.cat([((-own / (2 * variance)).exp() * (own < 0.2**2)).sum(1) for own in squared])
+    search = ops.NeighborSearch(coord, ops.Segments.from_offset(offset, len(coord)))
+    close(search.density(0.2, variance), expected, 2e-6)
+
+
 def test_a_clouds_products_do_not_depend_on_its_batch_mates():
     points = random_points([3000, 40_000], 24)
     alone = ops.Segments.from_offset(points.offset[:1], 3000)

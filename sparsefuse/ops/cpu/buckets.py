@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.ops.cpu.runtime import Kernel, cdiv, helper
-from sparsefuse.ops.cpu.simd import fma, load, splat, where, whole_vectors
+from sparsefuse.ops.cpu.simd import load, splat, where, whole_vectors
 from sparsefuse.ops.keys import sort_keys
 
 _BITS = 7  # of the curve, along each axis
@@ -54,7 +54,7 @@ def larger(a, b):
 def to_points(points, first, x, y, z):
     """Squared distances to a vector of points."""
     dx, dy, dz = load(points, 0, first) - x, load(points, 1, first) - y, load(points, 2, first) - z
-    return fma(dz, dz, fma(dy, dy, dx * dx))
+    return dx * dx + dy * dy + dz * dz
 
 
 @helper
@@ -66,7 +66,7 @@ def _gap(boxes, axis, first, place):
 def to_boxes(boxes, first, x, y, z):
     """Squared distances to a vector of boxes. Even after rounding, none exceeds that to a point inside."""
     dx, dy, dz = _gap(boxes, np.intp(0), first, x), _gap(boxes, np.intp(1), first, y), _gap(boxes, np.intp(2), first, z)
-    return fma(dz, dz, fma(dy, dy, dx * dx))
+    return dx * dx + dy * dy + dz * dz
 
 
 @Kernel

@@ -4,6 +4,7 @@ Vectors take `+ - *` and comparisons, with each other or with a number. `load` a
 arrives as uint16, and stop at the end of a row, so a kernel serves any width and both types.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -121,16 +122,41 @@ def maximum(typing, a, b):
 
 
 @intrinsic
-def lane_max(typing, x):
-    """Folds the lanes into their largest, half onto half."""
+def exp(typing, x):
+    """For `x` of zero or less: a power of two, times the Taylor series of the rest."""
+
+    def emit(builder, x):
+        lowest = FLOATS(-126.0)
+        twos = builder.fmul(x, FLOATS(1 / math.log(2)))
+        twos = builder.select(builder.fcmp_ordered(">", twos, lowest), twos, lowest)
+        whole = builder.fptosi(builder.fsub(twos, FLOATS(0.5)), WORDS)
+        rest, series = builder.fsub(twos, builder.sitofp(whole, FLOATS)), FLOATS(None)
+        for power in range(6, -1, -1):
+            series = multiply_add(builder, series, rest, FLOATS(math.log(2) ** power / math.factorial(power)))
+        return builder.fmul(series, builder.bitcast(builder.shl(builder.add(whole, WORDS(127)), WORDS(23)), FLOATS))
+
+    return vector(x), _lanewise(emit)
+
+
+def _folded(combine: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
+    """Folds the lanes into one number, half onto half."""
 
     def emit(builder, x):
         for step in (LANES >> level for level in range(1, LANES.bit_length())):
-            other = builder.shuffle_vector(x, x, WORDS([lane ^ step for lane in range(LANES)]))
-            x = builder.select(builder.fcmp_ordered(">", x, other), x, other)
+            x = combine(builder, x, builder.shuffle_vector(x, x, WORDS([lane ^ step for lane in range(LANES)])))
         return builder.extract_element(x, I32(0))
 
-    return types.float32(x), _lanewise(emit)
+    return _lanewise(emit)
+
+
+@intrinsic
+def lane_sum(typing, x):
+    return types.float32(x), _folded(ir.IRBuilder.fadd)
+
+
+@intrinsic
+def lane_max(typing, x):
+    return types.float32(x), _folded(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 
 @intrinsic
