@@ -6,6 +6,7 @@ from math import inf
 from statistics import median
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,7 +50,7 @@ class Measured(NamedTuple):
 
 
 def measure(case: Case, machine: Machine, repeats: int) -> list[dict[str, Any]]:
-    """One row for each contender. They take turns on each new batch, so a drift in speed falls on all alike.
+    """One row for each contender. They take each new batch in another order, so drift and cold caches hit all alike.
 
     A wrong result of ours is not timed. A peer's is, and is marked.
     """
@@ -73,7 +74,9 @@ def measure(case: Case, machine: Machine, repeats: int) -> list[dict[str, Any]]:
     for number in range(1, 1 + min(repeats, case.repeats or repeats)):
         batch = case.batch(number)
         growth.append(len(batch[0]) / len(first[0]) if isinstance(batch, tuple) else 1)  # only `first` was counted
-        turns.append([_timed(trial, batch, machine, contender.threads) for _, contender, trial in ready])
+        order = np.random.default_rng(number).permutation(len(ready))
+        taken = {n: _timed(ready[n][2], batch, machine, ready[n][1].threads) for n in order}
+        turns.append([taken[n] for n in range(len(ready))])
         peaks = {dtype: max(peak, machine.flops(dtype)) for dtype, peak in peaks.items()}
     for (row, _, _), times in zip(ready, zip(*turns, strict=True), strict=True):
         row |= {"ms": 1e3 * median(time.seconds for time in times), "peak_mib": times[0].peak_mib or row["peak_mib"]}
