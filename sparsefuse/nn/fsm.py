@@ -35,11 +35,8 @@ class FSM(nn.Module):
             raise InputError("FSM needs `clouds` beside plain features, or else a sparse tensor as `voxel`")
         check_features(self, point, self.channels, len(clouds.owner))
         check_features(self, voxel, self.channels, len(point) if rows is None else None)
-        pool, squeeze, select = (
-            partial(ops.segment_mean, clouds=clouds, backend=self.scatter),
-            self.squeeze,
-            self.select,
-        )
+        pool = partial(ops.segment_mean, clouds=clouds, backend=self.scatter)
+        squeeze, select = self.squeeze, self.select
         pooled = pool(point) + pool(voxel, rows=rows)  # eq. 5
         guide = ops.linear(pooled.to(squeeze.weight.dtype), squeeze.weight, squeeze.bias, relu=True)  # eq. 6
         for_point, for_voxel = ops.linear(guide, select.weight, select.bias).to(pooled.dtype).chunk(2, dim=1)  # eq. 7

@@ -101,13 +101,14 @@ def _is_differentiated(args: tuple) -> bool:
 def composite(on_cpu: Callable[..., Any]) -> Callable[[Op], Op]:
     """Decorator for an op that torch differentiates itself, and runs well on a GPU.
 
-    Where the CPU kernels run, `on_cpu` takes its place: the same op, put together from operators.
+    For features [N, C] that the CPU kernels take, `on_cpu` takes its place: the same op, put together from operators.
     """
 
     def register(definition: Op) -> Op:
         @wraps(definition)
         def call(*args: Any) -> Any:
-            return on_cpu(*args) if backend(args[0]) == "numba" else definition(*args)
+            x = args[0]
+            return (on_cpu if backend(x) == "numba" and x.ndim == 2 and x.is_floating_point() else definition)(*args)
 
         return cast(Op, call)
 

@@ -145,6 +145,14 @@ def test_muons_step_on_weights_of_many_shapes():
         close(actual, expected, 2e-3)
 
 
+def test_other_shapes_and_types_go_to_torch():
+    inputs = leaves(torch.float32, (6, 2, 3), (4, 3))
+    x, weight = theirs = exact(*inputs)
+    rows = torch.tensor([5, 0, 5])
+    same_gradients(ops.linear(ops.gather(inputs[0], rows), inputs[1]), inputs, F.linear(x[rows], weight), theirs)
+    assert ops.scatter(torch.tensor([[1], [2], [3]]), rows, 6, "sum")[:, 0].tolist() == [2, 0, 0, 0, 0, 4]
+
+
 def test_bfloat16_is_rounded_as_torch_rounds_it():
     special = torch.tensor([float("nan"), float("inf"), -float("inf"), 3.4e38, 1.00390625, 1.01171875, 0.0])
     values = torch.cat([special, torch.randn(500)])

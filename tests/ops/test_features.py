@@ -1,4 +1,4 @@
-"""The ops that move features: outputs and every gradient, portable and as kernels."""
+"""The ops that move features: outputs and every gradient, in each of their forms."""
 
 import pytest
 import torch
