@@ -52,7 +52,7 @@ class Measured(NamedTuple):
 def measure(case: Case, machine: Machine, repeats: int) -> list[dict[str, Any]]:
     """One row for each contender. They take each new batch in another order, so drift and cold caches hit all alike.
 
-    A wrong result of ours is not timed. A peer's is, and is marked.
+    Commands keep their order. A wrong result of ours is not timed. A peer's is, and is marked.
     """
     rows: list[dict[str, Any]] = [{"case": case.name, "name": c.name, "peer": c.peer} for c in case.contenders]
     ready, first, verdicts = [], case.batch(0), {}
@@ -74,7 +74,7 @@ def measure(case: Case, machine: Machine, repeats: int) -> list[dict[str, Any]]:
     for number in range(1, 1 + min(repeats, case.repeats or repeats)):
         batch = case.batch(number)
         growth.append(len(batch[0]) / len(first[0]) if isinstance(batch, tuple) else 1)  # only `first` was counted
-        order = np.random.default_rng(number).permutation(len(ready))
+        order = np.arange(len(ready)) if case.repeats else np.random.default_rng(number).permutation(len(ready))
         taken = {n: _timed(ready[n][2], batch, machine, ready[n][1].threads) for n in order}
         turns.append([taken[n] for n in range(len(ready))])
         peaks = {dtype: max(peak, machine.flops(dtype)) for dtype, peak in peaks.items()}
