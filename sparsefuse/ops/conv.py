@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import autocast, needs_grad, operator, wide
+from sparsefuse.ops.dispatch import autocast, needs_grad, operator, through_relu, wide
 from sparsefuse.ops.segments import spans
 from sparsefuse.ops.tables import MASK_BITS, NeighborTable
 
@@ -110,7 +110,7 @@ class _Conv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         feat, weight, out = ctx.saved_tensors
-        grad = grad.contiguous() if out is None else torch.ops.aten.threshold_backward(grad, out, 0)
+        grad = through_relu(grad, out)
         for_feat, for_weight, for_bias, for_residual = ctx.needs_input_grad[:4]
         way_back: WayBack = ctx.way_back
         reverse, mirrored, pairs = way_back

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsefuse.ops.dispatch import autocast, composite, needs_grad, operator, wide
+from sparsefuse.ops.dispatch import autocast, composite, needs_grad, operator, through_relu, wide
 
 
 def linear(x: Tensor | Sequence[Tensor], weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
@@ -64,7 +64,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, out = ctx.saved_tensors
-        grad = grad.contiguous() if out is None else torch.ops.aten.threshold_backward(grad, out, 0)
+        grad = through_relu(grad, out)
         for_x, for_weight, for_bias, for_total, _ = ctx.needs_input_grad
         return (
             _product(grad, weight.T, None, None, False) if for_x else None,

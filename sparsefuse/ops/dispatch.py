@@ -125,6 +125,15 @@ def refuse_second_derivative(name: str) -> None:
         raise InputError(f"{name} has no second derivative, so create_graph=True cannot pass through it")
 
 
+def through_relu(grad: Tensor, out: Tensor | None) -> Tensor:
+    """The gradient ahead of the ReLU that gave `out`, or as it is if there was none. It is contiguous."""
+    return (grad if out is None else torch.ops.aten.threshold_backward(grad, out, 0)).contiguous()
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
 def autocast(x: Tensor) -> Tensor:
     """`x` in the type that ops compute in: autocast's while that is on, otherwise its own."""
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sparsefuse.errors import InputError
 from sparsefuse.ops.dense import pad_rows
-from sparsefuse.ops.dispatch import composite, operator, refuse_second_derivative, wide
+from sparsefuse.ops.dispatch import composite, operator, refuse_second_derivative, through_relu, wide
 from sparsefuse.ops.ranks import is_distributed, sum_over_ranks
 
 
@@ -138,7 +138,7 @@ def _gradients(ctx: Any, grad: Tensor, is_frozen: bool) -> tuple[Tensor | None, 
     """Of `x`, the weight, the bias and the residual."""
     refuse_second_derivative("batch_norm")
     out, x, weight, bias, used, mean, rstd = ctx.saved_tensors
-    grad = grad if out is None else torch.ops.aten.threshold_backward(grad, out, 0)
+    grad = through_relu(grad, out)
     own = _batch_norm_backward(grad, x, ctx.relu and out is None, weight, bias, used, mean, rstd, is_frozen)
     return *own, grad if ctx.has_residual else None
 

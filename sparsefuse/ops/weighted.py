@@ -1,4 +1,4 @@
-"""PointConv's weighted aggregation. Its kernels read the neighbours in place, and keep no gathered [M, K, C] tensor."""
+"""PointConv's weighted aggregation. Its kernels read the neighbours in place, and save no gathered [M, K, C] tensor."""
 
 from typing import Any
 

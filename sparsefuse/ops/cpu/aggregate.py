@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from sparsefuse.ops.cpu.groups import check_rows, group
-from sparsefuse.ops.cpu.runtime import Kernel, cdiv, helper
+from sparsefuse.ops.cpu.runtime import Kernel, helper
 from sparsefuse.ops.cpu.simd import LANES, fma, load, relu, splat, store, where
+from sparsefuse.ops.dispatch import cdiv
 
 _VOXELS, _POINTS = 32, 128  # in a task
 

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.cpu.runtime import Kernel, cdiv, helper
+from sparsefuse.ops.cpu.runtime import Kernel, helper
 from sparsefuse.ops.cpu.simd import load, splat, where, whole_vectors
+from sparsefuse.ops.dispatch import cdiv
 from sparsefuse.ops.keys import sort_keys
 
 _BITS = 7  # of the curve, along each axis

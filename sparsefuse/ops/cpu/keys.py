@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.cpu.runtime import Kernel, cdiv
+from sparsefuse.ops.cpu.runtime import Kernel
 from sparsefuse.ops.cpu.simd import at, on_stack
+from sparsefuse.ops.dispatch import cdiv
 
 _ROWS = 1 << 14
 _DIGIT_BITS = 11

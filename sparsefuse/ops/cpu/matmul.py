@@ -8,9 +8,10 @@ from torch import Tensor
 
 from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.microkernel import AHEAD, PANEL_VECTORS, add_products, is_paired, panel_edges, want
-from sparsefuse.ops.cpu.runtime import Kernel, as_array, cdiv, or_empty
+from sparsefuse.ops.cpu.runtime import Kernel, as_array, or_empty
 from sparsefuse.ops.cpu.simd import LANES, at, load, on_stack, relu, store
 from sparsefuse.ops.cpu.weights import pack
+from sparsefuse.ops.dispatch import cdiv
 from sparsefuse.ops.packing import packed
 
 _TILE = 256  # output rows whose sums stay in cache

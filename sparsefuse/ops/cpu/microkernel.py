@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from sparsefuse.ops.cpu.runtime import cdiv, helper
+from sparsefuse.ops.cpu.runtime import helper
 from sparsefuse.ops.cpu.simd import (
     FLOATS,
     HAS_BFLOAT16_DOT,
@@ -29,6 +29,7 @@ from sparsefuse.ops.cpu.simd import (
     multiply_add,
     smaller,
 )
+from sparsefuse.ops.dispatch import cdiv
 
 # The rows of a block, by how many vectors wide it is. Its sums, one row of `b` and one value of `a` fill the registers.
 _BLOCK_ROWS = {1: 8, 2: 8, 3: 8, 4: 6} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4}

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.cpu.runtime import Kernel, as_array, by_rows, cdiv, helper, or_empty
+from sparsefuse.ops.cpu.runtime import Kernel, as_array, by_rows, helper, or_empty
 from sparsefuse.ops.cpu.simd import LANES, fma, load, relu, splat, store, where, whole_vectors
+from sparsefuse.ops.dispatch import cdiv
 
 
 def batch_norm(

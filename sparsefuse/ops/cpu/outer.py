@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from sparsefuse.ops.cpu.microkernel import AHEAD, add_products, is_paired, panel_edges, want
-from sparsefuse.ops.cpu.runtime import Kernel, cdiv, helper, or_empty, scratch
+from sparsefuse.ops.cpu.runtime import Kernel, helper, or_empty, scratch
 from sparsefuse.ops.cpu.simd import LANES, at, load, on_stack, paired, splat, store, whole_vectors
+from sparsefuse.ops.cpu.small import pitch
 from sparsefuse.ops.cpu.weights import add_parts
+from sparsefuse.ops.dispatch import cdiv
 
 _STEP = 64  # words, along the rows, that are copied at a time
 _PAIRS = 2 * _STEP
@@ -35,8 +37,7 @@ def outer_sums(out: Tensor, grad: Tensor, x: Tensor, starts: Tensor | None = Non
         least, most = 1, _PARTIAL_ELEMENTS // max(1, offsets * c * width)
     parts = max(1, min(_MOST_PARTS, most, cdiv(longest, max(least, _PART_ROWS))))
     partial = out.new_empty((parts * offsets * c, width)).numpy()
-    # An odd number of vectors in each row keeps a column's values out of each other's cache sets.
-    left, right = (scratch(_STEP, size | LANES) for size in (whole_vectors(min(c, _BLOCK_CHANNELS)), width))
+    left, right = (scratch(_STEP, pitch.py_func(size)) for size in (min(c, _BLOCK_CHANNELS), d))
     is_long = pairs is not None and parts >= _ENOUGH_PARTS * torch.get_num_threads()
     _outer_kernel[parts * offsets * blocks, offsets * blocks if is_long else 1](
         partial, grad, x, ends, or_empty(pairs, 2, torch.int32), parts, least, panel_edges(d),

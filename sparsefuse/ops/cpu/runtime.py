@@ -81,10 +81,6 @@ class Kernel:
             list(_pool(threads).map(lambda _: entry(0, 1, counters, size, grain, args), range(threads)))
 
 
-def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
-
-
 def by_rows(x: Tensor) -> tuple[int, int]:
     """The size and the grain of a launch that streams through the rows of [N, C]."""
     return x.shape[0], max(16, _ELEMENTS // max(1, x.shape[1]))

@@ -3,8 +3,9 @@
 import numpy as np
 from torch import Tensor
 
-from sparsefuse.ops.cpu.runtime import Kernel, cdiv
+from sparsefuse.ops.cpu.runtime import Kernel
 from sparsefuse.ops.cpu.simd import at
+from sparsefuse.ops.dispatch import cdiv
 
 _ROWS = 256  # of a table, which stay in L1 while each offset takes its turn
 

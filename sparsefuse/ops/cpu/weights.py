@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.ops.cpu.microkernel import panel_edges
-from sparsefuse.ops.cpu.runtime import Kernel, Strided, as_array, cdiv
+from sparsefuse.ops.cpu.runtime import Kernel, Strided, as_array
 from sparsefuse.ops.cpu.simd import (
     BLOCK,
     LANES,
@@ -25,6 +25,7 @@ from sparsefuse.ops.cpu.simd import (
     transpose,
     whole_vectors,
 )
+from sparsefuse.ops.dispatch import cdiv
 
 _VECTORS = 2048  # in a task, at least
 

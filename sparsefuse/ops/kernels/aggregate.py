@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import PROGRAMS, add_tile, cdiv, load_tile, power_of_two, store_row, summed_into
+from sparsefuse.ops.dispatch import cdiv
+from sparsefuse.ops.kernels.common import PROGRAMS, add_tile, load_tile, power_of_two, store_row, summed_into
 
 
 def _launch(feat: Tensor, neighbors: Tensor, most: int) -> tuple[tuple[int, int], dict[str, int]]:

@@ -8,15 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsefuse.ops.dispatch import cdiv
+
 PROGRAMS = 512  # enough to fill a large GPU a few times over
 
 
-def cdiv(size: int, block: int) -> int:
-    """Triton's own helpers take microseconds on the host, which is much of a small layer's time."""
-    return -(-size // block)
-
-
 def power_of_two(size: int) -> int:
+    """Triton's own helpers take microseconds on the host, which is much of a small layer's time."""
     return 1 << (size - 1).bit_length()
 
 

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsefuse.ops import tables
-from sparsefuse.ops.kernels.common import PROGRAMS, cdiv, dot_precision, load_row, load_tile, splits, store_tile, tile
+from sparsefuse.ops.dispatch import cdiv
+from sparsefuse.ops.kernels.common import PROGRAMS, dot_precision, load_row, load_tile, splits, store_tile, tile
 from sparsefuse.ops.kernels.tables import present
 from sparsefuse.ops.packing import contiguous_as, packed
 

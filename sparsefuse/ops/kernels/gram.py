@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import cdiv, cloud_rows, dot_precision, load_tile, splits, store_tile, strides, tile
+from sparsefuse.ops.dispatch import cdiv
+from sparsefuse.ops.kernels.common import cloud_rows, dot_precision, load_tile, splits, store_tile, strides, tile
 from sparsefuse.ops.packing import contiguous_as
 
 

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import add_tile, cdiv, load_tile, store_tile, summed_into, tile
+from sparsefuse.ops.dispatch import cdiv
+from sparsefuse.ops.kernels.common import add_tile, load_tile, store_tile, summed_into, tile
 
 _ROWS = 32
 

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import cdiv, cloud_rows, power_of_two
+from sparsefuse.ops.dispatch import cdiv
+from sparsefuse.ops.kernels.common import cloud_rows, power_of_two
 from sparsefuse.ops.segments import Segments
 from sparsefuse.ops.voxels import normalize
 

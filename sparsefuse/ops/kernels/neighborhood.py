@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import cdiv, power_of_two
+from sparsefuse.ops.dispatch import cdiv
+from sparsefuse.ops.kernels.common import power_of_two
 
 
 def weigh(out: tuple[Tensor, ...], coord: Tensor, centres: Tensor, rows: Tensor, density: Tensor | None) -> None:

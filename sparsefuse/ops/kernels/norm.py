@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import cdiv, load_row, load_tile, real_rows, store_row, store_tile, strides, tile
+from sparsefuse.ops.dispatch import cdiv
+from sparsefuse.ops.kernels.common import load_row, load_tile, real_rows, store_row, store_tile, strides, tile
 
 
 def _launch(x: Tensor) -> tuple[tuple[int, int], Tensor, dict[str, int]]:

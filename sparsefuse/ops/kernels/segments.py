@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsefuse.ops.dispatch import cdiv
 from sparsefuse.ops.kernels.common import (
     add_tile,
-    cdiv,
     cloud_rows,
     load_row,
     load_tile,

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import cdiv, real_rows
+from sparsefuse.ops.dispatch import cdiv
+from sparsefuse.ops.kernels.common import real_rows
 
 _BLOCK = 256
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import cdiv
+from sparsefuse.ops.dispatch import cdiv
 
 _BLOCK = 256
 

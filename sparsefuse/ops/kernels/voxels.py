@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sparsefuse.ops.kernels.common import cdiv, cloud_rows, load_tile, store_row, store_tile, strides
+from sparsefuse.ops.dispatch import cdiv
+from sparsefuse.ops.kernels.common import cloud_rows, load_tile, store_row, store_tile, strides
 from sparsefuse.ops.voxels import FLAT
 
 _BLOCK = 256
