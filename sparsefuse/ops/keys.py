@@ -52,6 +52,11 @@ class Box(NamedTuple):
         """Of its keys."""
         return (self.cells - 1).bit_length()
 
+    def grown(self, margin: int) -> "Box":
+        """With that many more cells on both sides of x, y and z."""
+        (batch, *low), (clouds, *shape) = self
+        return Box([batch, *(start - margin for start in low)], [clouds, *(size + 2 * margin for size in shape)])
+
     def keys(self, coords: Tensor) -> Tensor:
         """Each site's place in the box, z fastest: [V, 4] -> int64 [V]."""
         if self.cells > MAX_CELLS:

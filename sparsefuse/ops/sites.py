@@ -3,6 +3,7 @@
 from functools import cached_property
 from itertools import product
 from math import prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,14 @@ _DENSE_CELLS = 128
 _MAX_DENSE = 1 << 27
 
 
+class _Index(NamedTuple):
+    """Finds the row of a key: in a dense table, or by a search."""
+
+    box: Box  # that the keys count in
+    rows: Tensor  # int32: one for each cell of the box, or else [V] in the order of `sorted_keys`
+    sorted_keys: Tensor | None
+
+
 class Sites:
     """Integer `coords` [V, 4] as (batch, x, y, z). Its box and its index are computed when first needed.
 
@@ -27,7 +36,7 @@ class Sites:
     ) -> None:
         self.coords, self.used = coords, used
         self._box = box if lookup is None else Box([0] * 4, list(lookup.shape))
-        self._index: tuple[Tensor, Tensor | None] | None = None if lookup is None else (lookup.flatten(), None)
+        self._index = None if lookup is None else _Index(self.box, lookup.flatten(), None)
 
     @property
     def box(self) -> Box:
@@ -36,21 +45,25 @@ class Sites:
         return self._box
 
     @property
-    def index(self) -> tuple[Tensor, Tensor | None]:
-        """int32 rows, either one for each cell of the box, or [V] beside their sorted keys."""
+    def index(self) -> _Index:
         if self._index is None:
-            keys = self._keys
-            if self.box.cells <= min(_MAX_DENSE, _DENSE_CELLS * len(keys) + 4096):
-                rows = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
-                self._index = rows.new_full((self.box.cells,), -1).scatter_(0, keys, rows), None
+            box, keys = self._keys
+            if self._is_dense(box):
+                self._index = _Index(box, _dense_index(keys, box.cells), None)
             else:
-                keys, rows = sort_keys(keys, self.box.bits)
-                self._index = rows, keys
+                sorted_keys, rows = sort_keys(keys, box.bits)
+                self._index = _Index(box, rows, sorted_keys)
         return self._index
 
     @cached_property
-    def _keys(self) -> Tensor:
-        return self.box.keys(self.coords)
+    def _keys(self) -> tuple[Box, Tensor]:
+        """A dense index gets a border of one cell, so that a small window around any site needs no bounds check."""
+        bordered = self.box.grown(1)
+        box = bordered if self._is_dense(bordered) else self.box
+        return box, box.keys(self.coords)
+
+    def _is_dense(self, box: Box) -> bool:
+        return box.cells <= min(_MAX_DENSE, _DENSE_CELLS * self.coords.shape[0] + 4096)
 
     @cached_property
     def real(self) -> Tensor:
@@ -85,20 +98,19 @@ class Sites:
         return fine + shifts[0], coarse + shifts[1], shape
 
     def _find(self, outputs: "Sites", window: Window) -> Tensor:
-        first = [-self.box.low[0], *(-low - pad for low, pad in zip(self.box.low[1:], window.padding, strict=True))]
+        box, rows, keys = self.index
+        first = [-box.low[0], *(-low - pad for low, pad in zip(box.low[1:], window.padding, strict=True))]
         shape = [*window.kernel, *window.stride, *window.dilation]
-        rows, keys = self.index
         order = rows if outputs is self and keys is not None else None
-        return _find_rows(outputs.coords, outputs.used, rows, keys, order, first, self.box.shape, shape)
+        return _find_rows(outputs.coords, outputs.used, rows, keys, order, first, box.shape, shape)
 
     def has_repeats(self) -> bool:
         if self.box.cells > MAX_CELLS:
             return len(distinct(self.coords, self.box)[0]) < len(self.coords)
-        rows, keys = self.index
-        if keys is not None:
-            return int(keys.diff().count_nonzero()) + 1 < len(keys)
-        own = torch.arange(len(self.coords), dtype=torch.int32, device=rows.device)
-        return not torch.equal(rows.index_select(0, self._keys), own)  # of rows that share a cell, it holds only one
+        _, rows, sorted_keys = self.index
+        if sorted_keys is not None:
+            return int(sorted_keys.diff().count_nonzero()) + 1 < len(sorted_keys)
+        return _has_repeated_key(self._keys[1], rows)
 
     def floored(self, stride: tuple[int, int, int]) -> "Sites":
         """The distinct `floor(c / stride)`: MinkowskiEngine's rule."""
@@ -125,6 +137,18 @@ class Sites:
     def _distinct(self, cells: Tensor, box: Box) -> "Sites":
         narrow = self.coords.dtype != torch.int64 and max(*box.high, -min(box.low)) < 2**31
         return Sites(distinct(cells, box)[0].to(torch.int32 if narrow else torch.int64), box if len(cells) else None)
+
+
+@operator(lambda keys, cells: keys.new_empty(cells, dtype=torch.int32))
+def _dense_index(keys: Tensor, cells: int) -> Tensor:
+    """The row of each cell, or -1: int32 [cells]. Of rows that share a cell, it holds only one."""
+    rows = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
+    return rows.new_full((cells,), -1).scatter_(0, keys, rows)
+
+
+@operator(None)
+def _has_repeated_key(keys: Tensor, rows: Tensor) -> bool:
+    return not torch.equal(rows.index_select(0, keys), torch.arange(len(keys), dtype=torch.int32, device=rows.device))
 
 
 @operator(lambda coords, steps: coords.new_empty(coords.shape))

@@ -44,7 +44,7 @@ def test_sites_too_spread_for_a_dense_table(path, kernel, dilation):
     near = random_coords(60, 4, low=-2)
     feat, layer = torch.randn(120, 3), sf.nn.SubmanifoldConv3d(3, 2, kernel, dilation).to(path)
     x = sf.SparseTensor(feat.to(path), torch.cat([near, near + torch.tensor([0, 9000, -7000, 50])]).to(path))
-    assert x.grid.sites.index[1] is not None
+    assert x.grid.sites.index.sorted_keys is not None
     expected = [
         dense_conv(half, near, near, *exact(layer.weight), None, 1, dilation, dilation)
         for half in feat.double().chunk(2)

@@ -19,9 +19,9 @@ def check_voxels(points, size):
     assert rows.unique().tolist() == list(range(len(cells)))
     assert (voxels.grid.coords[len(cells) :] == -1).all()
     assert torch.equal(
-        voxels.grid.sites.index[0].cpu()[voxels.grid.sites.box.keys(cells)].long(), torch.arange(len(cells))
+        voxels.grid.sites.index.rows.cpu()[voxels.grid.sites.box.keys(cells)].long(), torch.arange(len(cells))
     )
-    assert (voxels.grid.sites.index[0] >= 0).sum() == len(cells)
+    assert (voxels.grid.sites.index.rows >= 0).sum() == len(cells)
     owner = geometry.clouds.owner.cpu()
     assert torch.equal(cells[rows, 0], owner)
     for cloud in owner.unique():

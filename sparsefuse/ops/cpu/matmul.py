@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 
 from sparsefuse.errors import InputError
-from sparsefuse.ops.cpu.microkernel import AHEAD, PANEL_VECTORS, add_products, is_paired, panel_edges, want
-from sparsefuse.ops.cpu.runtime import Kernel, as_array, or_empty
-from sparsefuse.ops.cpu.simd import LANES, at, load, on_stack, relu, store
+from sparsefuse.ops.cpu.microkernel import (
+    AHEAD,
+    PANEL_VECTORS,
+    add_products,
+    append_pairs,
+    is_paired,
+    panel_edges,
+    want,
+)
+from sparsefuse.ops.cpu.runtime import Kernel, as_array, helper, or_empty
+from sparsefuse.ops.cpu.simd import LANES, at, load, on_stack, relu, splat, store, transpose
 from sparsefuse.ops.cpu.weights import pack
 from sparsefuse.ops.dispatch import cdiv
 from sparsefuse.ops.packing import packed
@@ -18,6 +26,7 @@ _TILE = 256  # output rows whose sums stay in cache
 _SMALL_TILE, _SMALL_WEIGHTS = 48, 1 << 14  # rows whose sums stay in L1, for a dense product with so few words
 _LEAST_WORK = 1 << 18  # multiplications that are worth waking a thread for
 _SUMS = _TILE * PANEL_VECTORS * LANES
+_PAIRS, _COLUMNS = _TILE + LANES, _TILE * LANES
 _DEPTH = 96  # words of a panel of weights that stay in L1
 _LONGEST_RUN = 2048  # rows in a task
 _ENOUGH_TILES = 8  # for each thread. With fewer, each panel of a tile is a task of its own.
@@ -44,8 +53,9 @@ def multiply(
         words = as_array(x.float())
     panels = len(edges := panel_edges(d)) - 1
     tile, items, grain = _plan(rows, words.shape[1] * d, panels, is_dense=table is None)
+    indices = or_empty(None, 2, torch.int32) if table is None else as_array(table.int())
     _multiply_kernel[items, grain](
-        out, words, packed(pack, weight, in_pairs, mirrored), edges, or_empty(table, 2, torch.int32),
+        out, words, packed(pack, weight, in_pairs, mirrored), edges, indices, indices.view(np.float32),
         np.array([0, rows]) if bounds is None else bounds, or_empty(bias, 1, torch.float32),
         or_empty(residual, 2, out.dtype), relu, tile, strays := np.zeros(1, bool),
     )  # fmt: skip
@@ -66,12 +76,23 @@ def _plan(rows: int, weights: int, panels: int, is_dense: bool) -> tuple[int, in
     return tile, cdiv(rows, tile) * panels, 1
 
 
+@helper
+def _transpose_table(columns, table_bits, first, rows, first_offset):
+    """`LANES` offsets of a tile's rows, as square blocks that hold one offset in each vector."""
+    for top in range(0, rows, LANES):
+        block = at(columns, top * LANES)
+        for n in range(LANES):  # the bits of -1.0 are a negative integer too
+            store(block, 0, n * LANES, load(table_bits, first + top + n, first_offset) if top + n < rows else splat(-1))
+        transpose(block)
+
+
 @Kernel
-def _multiply_kernel(task, out, x, weights, edges, table, bounds, bias, residual, has_relu, tile, strays):
+def _multiply_kernel(task, out, x, weights, edges, table, table_bits, bounds, bias, residual, has_relu, tile, strays):
     """An item is one panel of one tile. For each offset it lists the tile's pairs, and multiplies only those."""
     words, panels, sums = x.shape[1], len(edges) - 1, on_stack(_SUMS, np.float32)
     offsets, steps = table.shape[1] if len(table) else len(bounds) - 1, max(1, (words + _DEPTH - 1) // _DEPTH)
-    sources, targets, ahead = on_stack(_TILE, np.int64), on_stack(_TILE, np.int64), on_stack(AHEAD, np.int64)
+    sources, targets, ahead = on_stack(_PAIRS, np.int64), on_stack(_PAIRS, np.int64), on_stack(AHEAD, np.int64)
+    columns = on_stack(_COLUMNS, np.float32)
     for item in range(task.start, task.stop):
         first, panel = item // panels * tile, item % panels
         rows, left = min(tile, len(out) - first), edges[panel]
@@ -99,10 +120,11 @@ def _multiply_kernel(task, out, x, weights, edges, table, bounds, bias, residual
         for k in range(offsets):
             count = 0
             if len(table):
-                for row in range(rows):
-                    source = entries[row * offsets + k]
-                    sources[count], targets[count] = source * words, row * width
-                    count += source >= 0
+                if k % LANES == 0:
+                    _transpose_table(columns, table_bits, first, rows, k)
+                for top in range(0, rows, LANES):
+                    inputs = at(columns, (top + k % LANES) * LANES)
+                    count = append_pairs(sources, targets, count, inputs, words, top * width, width)
             else:
                 for row in range(max(first, bounds[k]), min(first + rows, bounds[k + 1])):
                     sources[count], targets[count] = row * words, (row - first) * width

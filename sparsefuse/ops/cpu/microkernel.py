@@ -4,7 +4,8 @@ A product's columns are cut into panels of a few vectors. A word is a float32 va
 processor multiplies those.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ from sparsefuse.ops.cpu.simd import (
 from sparsefuse.ops.dispatch import cdiv
 
 # The rows of a block, by how many vectors wide it is. Its sums, one row of `b` and one value of `a` fill the registers.
-_BLOCK_ROWS = {1: 8, 2: 8, 3: 8, 4: 6} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4}
+_BLOCK_ROWS = {1: 8, 2: 8, 3: 8, 4: 6, 5: 5} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4}
 PANEL_VECTORS = max(_BLOCK_ROWS)
 AHEAD = 4096  # cache lines that are fetched ahead, at most
 _LINE = 64  # bytes
@@ -58,6 +59,39 @@ def want(ahead, lines, x, start, stop):
     for line in range(count):
         ahead[lines + line] = np.intp(x.ctypes.data) + start * x.itemsize + line * _LINE
     return lines + max(0, count)
+
+
+@intrinsic
+def append_pairs(typing, a_rows, out_rows, count, entries, a_step, first_out_row, out_step):
+    """Extends the lists that `add_products` takes by `LANES` entries of one table column, and returns their new length.
+
+    An entry is an int32 input row, or negative for none. Each list needs room for `LANES` values past its end.
+    """
+
+    def generate(context, builder, signature, values):
+        a_rows, out_rows, count, entries, a_step, first_out_row, out_step = values
+        inputs = builder.load(builder.bitcast(entries, WORDS.as_pointer()))
+        is_present, lanes = builder.icmp_signed(">=", inputs, WORDS(None)), WORDS(list(range(LANES)))
+
+        def append(count: ir.Value, a_row: ir.Value, lane: ir.Value, like: Callable[[ir.Value], ir.Value]) -> None:
+            wide = like(count).type
+            out_row = builder.add(like(first_out_row), builder.mul(builder.zext(lane, wide), like(out_step)))
+            for rows, value in ((a_rows, builder.mul(builder.zext(a_row, wide), like(a_step))), (out_rows, out_row)):
+                builder.store(value, builder.bitcast(builder.gep(rows, [count]), wide.as_pointer()), align=8)
+
+        if LANES == 16:  # AVX-512 moves the present lanes to the front in one instruction
+            a_row, lane = (
+                call(builder, "llvm.x86.avx512.mask.compress.v16i32", WORDS, vector, vector, is_present)
+                for vector in (inputs, lanes)
+            )
+            append(count, a_row, lane, partial(broadcast, builder))
+            return builder.add(count, builder.ctpop(builder.zext(builder.bitcast(is_present, ir.IntType(LANES)), I64)))
+        for lane in map(I32, range(LANES)):  # an absent entry is written too, and overwritten, which needs no branch
+            append(count, builder.extract_element(inputs, lane), lane, lambda value: value)
+            count = builder.add(count, builder.zext(builder.extract_element(is_present, lane), I64))
+        return count
+
+    return types.intp(a_rows, out_rows, types.intp, entries, *[types.intp] * 3), generate
 
 
 @intrinsic

@@ -219,13 +219,16 @@ def _widened(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
 
 @intrinsic
 def at(typing, x, offset):
-    """A pointer to element `offset` of an array, counted through its memory.
+    """A pointer to element `offset` of an array, counted through its memory, or that far past another pointer.
 
     Indexing it skips the test for a negative index, which matters in the tightest loops.
     """
 
     def generate(context, builder, signature, values):
-        return builder.gep(context.make_array(x)(context, builder, values[0]).data, [values[1]])
+        is_pointer = isinstance(x, types.CPointer)
+        return builder.gep(
+            values[0] if is_pointer else context.make_array(x)(context, builder, values[0]).data, values[1:]
+        )
 
     return types.CPointer(x.dtype)(x, types.intp), generate
 

@@ -1,5 +1,8 @@
 """Finding the rows under a window, in a dense table or by merging sorted keys, and the cells of a stride."""
 
+from functools import cache
+from itertools import product
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,11 +23,33 @@ def find_rows(
     real = len(coords) if used is None else int(used)
     if real < len(coords):
         out[real:] = -1
-    length = window[2] if window[8] == 1 and window[2] <= _LONGEST_RUN else 1
-    _find_kernel[real, _ROWS](
-        out, coords, rows, or_empty(keys, 1, torch.int64), or_empty(order, 1, torch.int32),
-        np.array(first), np.array(shape), np.array(window), tuple(range(length)),
-    )  # fmt: skip
+    offsets, run = _runs(*window[:3], *window[6:])
+    geometry = np.array([first, shape, [1, *window[3:6]]])
+    if keys is None:
+        _lookup_kernel[real, 4 * _ROWS](out, coords, rows, geometry, offsets, run)
+    else:
+        _merge_kernel[real, _ROWS](out, coords, rows, keys, or_empty(order, 1, torch.int32), geometry, offsets, run)
+
+
+@cache
+def _runs(*kernel_and_dilation: int) -> tuple[np.ndarray, tuple[int, ...]]:
+    """Kernel offsets that follow each other along z have consecutive keys, and are found together.
+
+    Returns the first offset of each such run, int64 [R, 3], and the steps in a run. Those are a tuple so that their
+    number is a constant to the compiler.
+    """
+    kernel, dilation = kernel_and_dilation[:3], kernel_and_dilation[3:]
+    length = kernel[2] if dilation[2] == 1 and kernel[2] <= _LONGEST_RUN else 1
+    return np.array(list(product(*map(range, kernel)))[::length]) * dilation, tuple(range(length))
+
+
+def dense_index(out: Tensor, keys: Tensor, _cells: int) -> None:
+    _index_kernel.serial(out, keys)
+
+
+def has_repeated_key(keys: Tensor, rows: Tensor) -> bool:
+    _repeats_kernel.serial(found := np.zeros(1, bool), keys, rows)
+    return bool(found[0])
 
 
 def floor_cells(out: Tensor, coords: Tensor, steps: list[int]) -> None:
@@ -83,33 +108,70 @@ def _within(place, size):
     return np.uint64(place) < np.uint64(size)
 
 
-@Kernel
-def _find_kernel(task, table, coords, rows, sorted_keys, order, first, shape, window, run):
-    """A `run` of offsets along z has consecutive keys, so one search serves it. While outputs rise, that is a merge.
+@helper
+def _window_corner(coords, row, geometry):
+    """Where an output's first kernel offset lies in the box: its key, x, y and z. In no cloud, x is outside."""
+    batch, x = coords[row, 0] + geometry[0, 0], coords[row, 1] * geometry[2, 1] + geometry[0, 1]
+    y, z = coords[row, 2] * geometry[2, 2] + geometry[0, 2], coords[row, 3] * geometry[2, 3] + geometry[0, 3]
+    key = ((batch * geometry[1, 1] + x) * geometry[1, 2] + y) * geometry[1, 3] + z
+    return key, x if _within(batch, geometry[1, 0]) else geometry[1, 1], y, z
 
-    It is a tuple so that its length is a constant to the compiler.
-    """
+
+@Kernel
+def _index_kernel(task, rows, keys):
+    for cell in range(len(rows)):
+        rows[cell] = -1
+    cells = at(rows, 0)
+    for row in range(len(keys)):
+        cells[keys[row]] = row
+
+
+@Kernel
+def _repeats_kernel(task, found, keys, rows):
+    cells, lost = at(rows, 0), 0
+    for row in range(len(keys)):
+        lost += cells[keys[row]] != row
+    found[0] = lost > 0
+
+
+@Kernel
+def _lookup_kernel(task, table, coords, rows, geometry, offsets, run):
+    """`geometry` holds the first output's corner, the box's shape and the stride. `rows` has one entry for each cell."""
+    nx, ny, nz, runs = geometry[1, 1], geometry[1, 2], geometry[1, 3], len(offsets)
+    span_x, span_y, span_z = offsets[runs - 1, 0], offsets[runs - 1, 1], offsets[runs - 1, 2] + len(run) - 1
+    for row in range(task.start, task.stop):
+        key, x, y, z = _window_corner(coords, row, geometry)
+        is_interior = (min(x, y, z) >= 0) & (x + span_x < nx) & (y + span_y < ny) & (z + span_z < nz)
+        for number in range(runs):
+            offset = at(offsets, 3 * number)
+            cells = at(rows, key + (offset[0] * ny + offset[1]) * nz + offset[2])
+            entries = at(table, (row * runs + number) * len(run))
+            if is_interior:
+                for n in range(len(run)):
+                    entries[n] = cells[n]
+            else:
+                is_inside = _within(x + offset[0], nx) & _within(y + offset[1], ny)
+                for n in range(len(run)):
+                    entries[n] = cells[n] if is_inside & _within(z + offset[2] + n, nz) else -1
+
+
+@Kernel
+def _merge_kernel(task, table, coords, rows, sorted_keys, order, geometry, offsets, run):
+    """One search serves a run of offsets. While the outputs rise, it goes on from the last one: that is a merge."""
     keys, size, found, count = at(sorted_keys, 0), len(sorted_keys), at(rows, 0), task.stop - task.start
-    nx, ny, nz, sites = shape[1], shape[2], shape[3], on_stack(_SITES, np.int64)
+    nx, ny, nz, sites = geometry[1, 1], geometry[1, 2], geometry[1, 3], on_stack(_SITES, np.int64)
     for number in range(count):
-        row = order[task.start + number] if len(order) else task.start + number
-        b, x = coords[row, 0] + first[0], coords[row, 1] * window[3] + first[1]
-        y, z = coords[row, 2] * window[4] + first[2], coords[row, 3] * window[5] + first[3]
-        sites[5 * number], sites[5 * number + 1] = ((b * nx + x) * ny + y) * nz + z, row * table.shape[1]
-        sites[5 * number + 2], sites[5 * number + 3], sites[5 * number + 4] = x if _within(b, shape[0]) else nx, y, z
+        row, site = order[task.start + number] if len(order) else task.start + number, at(sites, 5 * number)
+        site[0], site[2], site[3], site[4] = _window_corner(coords, row, geometry)
+        site[1] = row * table.shape[1]
 
     slots = on_stack(_SLOTS, np.int32)  # a run's rows, and then a place for those that lie past it
-    for k in range(0, table.shape[1], len(run)):
-        dx, dy = k // (window[1] * window[2]) * window[6], k // window[2] % window[1] * window[7]
-        dz, entries, cursor, before = k % window[2] * window[8], at(table, k), size, 1 << 62
-        shift = (dx * ny + dy) * nz + dz
+    for k in range(len(offsets)):
+        dx, dy, dz = offsets[k, 0], offsets[k, 1], offsets[k, 2]
+        shift, entries, cursor, before = (dx * ny + dy) * nz + dz, at(table, k * len(run)), size, 1 << 62
         for number in range(0, 5 * count, 5):
             key, entry, z = sites[number] + shift, sites[number + 1], sites[number + 4] + dz
             is_inside = _within(sites[number + 2] + dx, nx) & _within(sites[number + 3] + dy, ny)
-            if size == 0:
-                for n in range(len(run)):
-                    entries[entry + n] = found[key + n] if is_inside & _within(z + n, nz) else -1
-                continue
             if key >= before and cursor + LANES < size and keys[cursor + LANES] >= key:
                 cursor += count_below(at(sorted_keys, cursor), key)
             else:
