@@ -15,7 +15,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sparsefuse.errors import InputError, require_positive, unknown
-from sparsefuse.registry import build, check_arguments, resolve
+from sparsefuse.registry import build, resolve
+from sparsefuse.validation import check_arguments
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """The one table of every part that a config can name."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from sparsefuse.errors import InputError, unknown
+from sparsefuse.validation import check_arguments
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 
@@ -22,7 +23,6 @@ KINDS = {
     "optimizer": "sparsefuse.training.optimizers",
     "schedule": "sparsefuse.training.optimizers",
 }
-_ACCEPTED: dict[object, tuple[type, ...]] = {int: (int,), float: (int, float), bool: (int,), str: (str,)}
 
 
 class _Part(NamedTuple):
@@ -75,27 +75,6 @@ def _entry_points(kind: str) -> dict[str, Any]:
     return {entry.name: entry for entry in metadata.entry_points(group=f"sparsefuse.{kind}")}
 
 
-def check_arguments(
-    factory: Callable[..., Any], arguments: Mapping[Any, Any], where: str, given: Sequence[str] = ()
-) -> None:
-    """Refuses keys that `factory` does not take or is `given` by its caller, and values of the wrong plain type."""
-    if not isinstance(arguments, Mapping):
-        raise InputError(f"{where} must be a dict, not {arguments!r}")
-    parameters = {key: value for key, value in inspect.signature(factory).parameters.items() if key not in given}
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    for key, value in arguments.items():
-        if key not in parameters:
-            if takes_any:
-                continue
-            raise unknown("config key", key, parameters, prefix=f"{where}.")
-        wanted = parameters[key].annotation
-        if getattr(wanted, "__origin__", None) is Sequence:
-            if isinstance(value, str) or not isinstance(value, Sequence):
-                raise InputError(f"{where}.{key} must be a list, such as [{value!r}], not {value!r}")
-        elif not isinstance(value, _ACCEPTED.get(wanted, object)):
-            raise InputError(f"{where}.{key} must be of type {wanted.__name__}, not {value!r}")
-
-
 def resolve(spec: Any, kind: str | None = None, where: str | None = None) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The factory that `dict(type="Name", ...)` names, and its checked arguments. `where` is its place in a config."""
     if not isinstance(spec, Mapping) or "type" not in spec:
@@ -103,8 +82,7 @@ def resolve(spec: Any, kind: str | None = None, where: str | None = None) -> tup
     arguments = dict(spec)
     name = str(arguments.pop("type"))
     factory = lookup(name, kind)
-    check_arguments(factory, arguments, where or _parts[name].kind)
-    return factory, arguments
+    return factory, check_arguments(factory, arguments, where or _parts[name].kind)
 
 
 def takes(spec: Any, name: str, kind: str) -> bool:

@@ -18,7 +18,6 @@ from sparsefuse.bench.workload import Workload
 from sparsefuse.engines import installed_engines
 from sparsefuse.nn import SparseConv3d, SparseConvTranspose3d, SubmanifoldConv3d
 from sparsefuse.structures import SparseTensor
-from sparsefuse.structures.sparse_tensor import cubes
 
 MODES: dict[Mode, str] = {"forward": "forward", "backward": "forward and backward"}
 _SHUFFLED = "Layer on shuffled rows"
@@ -61,8 +60,8 @@ def scatter_cases(work: Workload) -> Iterator[Case]:
 
     def batch(number: int) -> tuple:
         points = work.blocks(4, number)
-        grid, rows, _ = cubes(points, 0.2)
-        return work.features(len(points), 128), points.offset, rows, len(grid.coords)
+        voxels = ops.voxelize(points.coord, points.clouds, 0.2)
+        return work.features(len(points), 128), points.offset, voxels.inverse, len(voxels.coords)
 
     backends = ["torch", "torch_scatter"] if find_spec("torch_scatter") else ["torch"]
     for name in ("cloud mean", "voxel mean", "voxel max", "voxel softmax"):

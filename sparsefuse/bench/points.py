@@ -40,7 +40,7 @@ def point_cases(work: Workload) -> Iterator[Case]:
 
     def gathered(size: int, k: int, filters: int, number: int) -> tuple:
         points = work.cloud(size, number)
-        rows = ops.NeighborSearch(points.coord, points.clouds).query(points.coord, points.clouds.owner, k)
+        rows = ops.NeighborSearch(points.coord, points.clouds).query(points.coord, points.clouds.batch, k)
         return work.features(size, 72), rows, work.features(size * k, filters).view(size, k, filters)
 
     pairs = {
@@ -96,7 +96,7 @@ def _probes(points: Points) -> tuple[slice, Tensor]:
 
 def _knn(points: Points) -> Tensor:
     clouds = points.clouds
-    return ops.NeighborSearch(points.coord, clouds).query(points.coord, clouds.owner, K)
+    return ops.NeighborSearch(points.coord, clouds).query(points.coord, clouds.batch, K)
 
 
 def _plain_knn(points: Points) -> Tensor:

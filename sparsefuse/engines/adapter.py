@@ -43,7 +43,7 @@ class Adapter(Engine):
                 if not link.is_submanifold:
                     out = take_rows(out, (link.up() if transposed else link.down()).rows)
             else:
-                feat = feat if source.used is None else feat[: len(source.real)]
+                feat = feat if source.num_valid is None else feat[: len(source.real)]
                 out = self.run(feat.contiguous(), weight, link, transposed)
         return epilogue.apply(pad_rows(out, len(target.coords)))
 

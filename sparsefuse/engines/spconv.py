@@ -12,11 +12,11 @@ from torch import Tensor
 
 from sparsefuse.engines.adapter import Adapter, take_rows
 from sparsefuse.errors import InputError
-from sparsefuse.ops import Sites, Window
+from sparsefuse.ops import Window
 from sparsefuse.ops.dispatch import needs_grad
 from sparsefuse.ops.packing import contiguous_as, packed
 from sparsefuse.registry import register
-from sparsefuse.structures import Link
+from sparsefuse.structures import Link, Sites
 
 _FOR_CUDA = torch.version.cuda is not None
 _GPU_BUILD = "spconv-cu118" if str(torch.version.cuda).startswith("11.") else "spconv-cu126"

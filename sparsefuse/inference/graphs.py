@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from sparsefuse.models import Prediction
+from sparsefuse.models import Capabilities, Prediction
 from sparsefuse.structures import Points
 
 MAX_GRAPHS = 16
@@ -80,7 +80,7 @@ class GraphCache:
             batch, replay = self._graphs[key]
             batch.fill(points)
             logits, heads = replay()
-        real = len(points.offset) if getattr(self._model, "per_cloud", False) else len(points)
+        real = len(points.offset) if Capabilities.of(self._model).per_cloud else len(points)
         return Prediction(logits[:real].clone(), heads[:, :real].clone())
 
     def _capture(self, points: Points) -> Callable[[], Prediction]:

@@ -8,14 +8,11 @@ from torch import nn
 
 from sparsefuse.engines import engines_of
 from sparsefuse.inference.graphs import GraphCache
-from sparsefuse.models import Prediction
+from sparsefuse.models import Capabilities, Prediction
 from sparsefuse.nn import Block
 from sparsefuse.ops.dispatch import backend
 from sparsefuse.ops.packing import freeze
 from sparsefuse.structures import Points
-
-_CPU_GROUP = 8192  # points in a pass on a CPU: more, and each activation outgrows the cache and the allocator's pool.
-# A model that does little on each input point sets a larger `cpu_group`.
 
 
 def optimize(model: nn.Module, dtype: torch.dtype | None = None) -> "Optimized":
@@ -39,7 +36,8 @@ class Optimized(nn.Module):
         halves = parameter.is_cuda and all(torch.float16 in engine.dtypes(parameter.device) for engine in engines)
         self.model.to(dtype or (torch.float16 if halves else parameter.dtype)).requires_grad_(False)
         freeze(self.model.parameters())
-        self._capturable = all(getattr(part, "capturable", False) for part in (model, *engines))
+        self.capabilities = Capabilities.of(model)
+        self._capturable = self.capabilities.capturable and all(engine.capturable for engine in engines)
         is_ours = all(type(part).__module__.startswith(("sparsefuse.", "torch.")) for part in self.model.modules())
         self.is_reentrant = parameter.is_cpu and is_ours and all(engine.name == "native" for engine in engines)
         self._graphs = GraphCache(self.model)
@@ -54,9 +52,8 @@ class Optimized(nn.Module):
                 return self._graphs(points)
             if not points.feat.is_cpu:
                 return self.model(points)
-            logits, heads = zip(
-                *map(self.model, _groups(points, getattr(self.model, "cpu_group", _CPU_GROUP))), strict=True
-            )
+            predictions = [self.model(group) for group in _groups(points, self.capabilities.cpu_batch_points)]
+            logits, heads = zip(*predictions, strict=True)
             return Prediction(torch.cat(logits), torch.cat(heads, dim=1))
 
 

@@ -16,7 +16,7 @@ from sparsefuse.errors import InputError
 from sparsefuse.integrations.recipes import Recipe, Unsupported, three
 from sparsefuse.nn.checks import check_features
 from sparsefuse.nn.conv import convolve
-from sparsefuse.ops.dispatch import wide
+from sparsefuse.ops.dispatch import acc_dtype
 from sparsefuse.ops.keys import constant
 from sparsefuse.structures import Grid, SparseTensor, foreign
 
@@ -125,7 +125,7 @@ def _broadcast(layer: Any, input: Any, input_glob: Any) -> Any:
 def _instance_norm(layer: Any, input: Any) -> Any:
     batch = _batch(input)
     mean = partial(ops.scatter, rows=batch, size=int(batch.max()) + 1)
-    x = input.F.to(wide(input.F))
+    x = input.F.to(acc_dtype(input.F))
     centred = x - ops.gather(mean(x), batch)
     out = centred * ops.gather((mean(centred.square()) + _INSTANCE_EPS).rsqrt(), batch) * layer.weight + layer.bias
     return foreign.with_feat(input, out.to(input.F.dtype))

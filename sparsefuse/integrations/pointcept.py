@@ -9,7 +9,7 @@ from pointcept.models.losses import build_criteria
 from pointcept.utils.config import Config
 from torch import Tensor, nn
 
-from sparsefuse.models import Prediction
+from sparsefuse.models import Capabilities, Prediction
 from sparsefuse.registry import build, lookup, names, takes
 from sparsefuse.structures import Points
 
@@ -61,7 +61,7 @@ def _unpickled(data: bytes) -> Config:
 
 
 for _name in names("model"):
-    if not getattr(lookup(_name, "model"), "per_cloud", False):
+    if not Capabilities.of(lookup(_name, "model")).per_cloud:
         globals()[_name] = MODELS.register_module(module=_named(_name))
 
 # Pointcept runs `custom_imports` in the parent process alone, and hands each spawned worker the config. To rebuild it

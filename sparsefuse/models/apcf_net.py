@@ -24,7 +24,7 @@ def build_apcf(channels: Sequence[int], ladder: Ladder, options: Mapping[str, An
 class APCFSegmenter(nn.Module):
     """Labels every point. `apcf` holds `APCF`'s switches, the rows of the paper's tables IV and V."""
 
-    cpu_group = 1 << 16
+    cpu_batch_points = 1 << 16
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class APCFClassifier(nn.Module):
     """Labels each cloud."""
 
     per_cloud = True
-    cpu_group = 1 << 14
+    cpu_batch_points = 1 << 14
 
     def __init__(
         self,

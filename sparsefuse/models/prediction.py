@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import wide
+from sparsefuse.ops.dispatch import acc_dtype
 
 
 class Prediction(NamedTuple):
@@ -16,7 +16,7 @@ class Prediction(NamedTuple):
 
     @classmethod
     def single(cls, logits: Tensor) -> "Prediction":
-        logits = logits.to(wide(logits))
+        logits = logits.to(acc_dtype(logits))
         return cls(logits, logits[None])
 
     @classmethod

@@ -14,7 +14,7 @@ from sparsefuse.models.classifier import Classifier
 from sparsefuse.models.inputs import accept
 from sparsefuse.models.prediction import Prediction
 from sparsefuse.nn import ChannelAttention, LinearBlock, PVCLayer
-from sparsefuse.ops.dispatch import wide
+from sparsefuse.ops.dispatch import acc_dtype
 from sparsefuse.registry import register
 from sparsefuse.structures import Geometry, Points, Segments
 
@@ -65,7 +65,7 @@ class PVCHead(nn.Module):
         classifiers = cast(Sequence[nn.Linear], self.classifiers)
         if self.attention is None:
             heads = [ops.linear(x, head.weight, head.bias) for x, head in zip(inputs, classifiers, strict=True)]
-            return torch.stack(heads).to(wide(guide))
+            return torch.stack(heads).to(acc_dtype(guide))
         shared = ops.segment_gram(guide, None, clouds)
         heads = []
         for x, head, attention in zip(
@@ -128,7 +128,7 @@ class PVCSegmenter(nn.Module):
 
     def forward(self, points: Points) -> Prediction:
         points = accept(self, points)
-        geometry = Geometry(points, wide(points.feat))
+        geometry = Geometry(points, acc_dtype(points.feat))
         levels = self.backbone(points.feat, geometry)
         return Prediction.average(self.head(levels, geometry.clouds))
 
@@ -162,6 +162,6 @@ class PVCClassifier(nn.Module):
 
     def forward(self, points: Points) -> Prediction:
         points = accept(self, points)
-        geometry = Geometry(points, wide(points.feat))
+        geometry = Geometry(points, acc_dtype(points.feat))
         levels = self.backbone(points.feat, geometry)
         return self.classifier(torch.cat([ops.segment_max(level, geometry.clouds) for level in levels], 1))

@@ -22,8 +22,7 @@ from sparsefuse.nn import (
     SubmanifoldConv3d,
 )  # fmt: skip
 from sparsefuse.registry import register
-from sparsefuse.structures import Points, SparseTensor
-from sparsefuse.structures.sparse_tensor import cubes
+from sparsefuse.structures import Grid, Points, SparseTensor
 
 
 @register("model")
@@ -34,7 +33,7 @@ class SparseFuseNet(nn.Module):
     `apcf` holds `APCF`'s switches, and without `fsm` the branches are added. The rest is `SparseEncoder`'s.
     """
 
-    cpu_group = 1 << 16
+    cpu_batch_points = 1 << 16
 
     def __init__(
         self,
@@ -64,11 +63,13 @@ class SparseFuseNet(nn.Module):
 
     def forward(self, points: Points) -> Prediction:
         points = accept(self, points)
-        grid, rows, place = cubes(points, self.voxel_size)
-        feat = self.embed(torch.cat([points.feat, 2 * place.to(points.feat.dtype) - 1], 1))
-        x = SparseTensor(ops.scatter(feat, rows, len(grid.coords), "max", self.scatter), grid)
+        voxels = ops.voxelize(points.coord, points.clouds, self.voxel_size)
+        feat = self.embed(torch.cat([points.feat, 2 * voxels.fraction.to(points.feat.dtype) - 1], 1))
+        x = SparseTensor(
+            ops.scatter(feat, voxels.inverse, len(voxels.coords), "max", self.scatter), Grid.from_voxels(voxels)
+        )
         voxel = self.smooth(x.with_feat(self.head(self.apcf(self.encoder(x))))).feat
         point = self.point(feat)
         if self.fsm is None:
-            return self.classifier(point + ops.gather(voxel, rows))
-        return self.classifier(self.fsm(point, voxel, points.clouds, rows))
+            return self.classifier(point + ops.gather(voxel, voxels.inverse))
+        return self.classifier(self.fsm(point, voxel, points.clouds, voxels.inverse))

@@ -10,7 +10,7 @@ from sparsefuse.errors import InputError, require_positive
 from sparsefuse.models.inputs import accept
 from sparsefuse.models.prediction import Prediction
 from sparsefuse.nn import ResidualBlock, SparseConv3d, SparseConvBlock, SparseConvTranspose3d, SubmanifoldConv3d
-from sparsefuse.ops.dispatch import wide
+from sparsefuse.ops.dispatch import acc_dtype
 from sparsefuse.registry import register
 from sparsefuse.structures import Points, SparseTensor
 
@@ -59,7 +59,7 @@ class UNetBackbone(nn.Module):
 class SparseUNet(nn.Module):
     """Labels every point with the label of its voxel, a cube of `voxel_size` that holds its points' mean features."""
 
-    cpu_group = 1 << 16
+    cpu_batch_points = 1 << 16
 
     def __init__(
         self,
@@ -82,4 +82,4 @@ class SparseUNet(nn.Module):
     def forward(self, points: Points) -> Prediction:
         x, rows = SparseTensor.from_points(accept(self, points), self.voxel_size, scatter=self.scatter)
         logits = ops.linear(self.backbone(x).feat, self.head.weight, self.head.bias)
-        return Prediction.single(ops.gather(logits.to(wide(logits)), rows))
+        return Prediction.single(ops.gather(logits.to(acc_dtype(logits)), rows))

@@ -54,7 +54,7 @@ class SparseConvBlock(Block):
         if self.norm is None:
             return self.op(*inputs, residual=residual, relu=True)
         out = self.op(*inputs)
-        return out.with_feat(ops.batch_norm(out.feat, self.norm, out.grid.sites.used, residual))
+        return out.with_feat(ops.batch_norm(out.feat, self.norm, out.grid.sites.num_valid, residual))
 
 
 class DenseConvBlock(Block):

@@ -24,7 +24,8 @@ def convolve(
     epilogue: ops.Epilogue,
 ) -> Tensor:
     """[V, C], [D, C, kx, ky, kz] -> a row [D] for each row of `grid`. Sites may repeat on either side."""
-    x, (target, rows) = x.merged(), grid.merged() or (grid, None)
+    x = x.merged()
+    target, rows = grid.unique() if grid.has_repeats else (grid, None)
     link = target.link(x.grid, window) if transposed else x.grid.link(target, window)
     if rows is None:
         return engine.convolve(x.feat, kernel, link, transposed, epilogue)

@@ -33,7 +33,7 @@ class FSM(nn.Module):
             return foreign.with_feat(voxel, self._onto_voxels(point, foreign.adopt(voxel), rows))
         if clouds is None:
             raise InputError("FSM needs `clouds` beside plain features, or else a sparse tensor as `voxel`")
-        check_features(self, point, self.channels, len(clouds.owner))
+        check_features(self, point, self.channels, len(clouds.batch))
         check_features(self, voxel, self.channels, len(point) if rows is None else None)
         pool = partial(ops.segment_mean, clouds=clouds, backend=self.scatter)
         squeeze, select = self.squeeze, self.select
@@ -48,7 +48,7 @@ class FSM(nn.Module):
         check_features(self, point, self.channels, len(rows))
         if len(rows) and not 0 <= int(rows.min()) <= int(rows.max()) < size:
             raise InputError(f"`rows` must hold each point's voxel, from 0 to {size - 1}")
-        owner, order = voxel.coords[:, 0].long()[rows].sort(stable=True)
-        clouds = Segments.from_owner(owner, voxel.grid.sites.box.high[0] + 1)
+        batch, order = voxel.coords[:, 0].long()[rows].sort(stable=True)
+        clouds = Segments.from_batch(batch, voxel.grid.sites.box.high[0] + 1)
         mixed = ops.scatter(self(ops.gather(point, order), voxel.feat, clouds, rows[order]), rows[order], size)
         return torch.where(tally(rows, size)[:, None] > 0, mixed, voxel.feat.to(mixed.dtype))

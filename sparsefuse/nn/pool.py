@@ -72,4 +72,4 @@ class GlobalAvgPool(_GlobalPool):
         if size == 0:
             return feat
         batch, order = batch.sort(stable=True)
-        return ops.segment_mean(ops.gather(feat, order), ops.Segments.from_owner(batch, size)).to(feat.dtype)
+        return ops.segment_mean(ops.gather(feat, order), ops.Segments.from_batch(batch, size)).to(feat.dtype)

@@ -11,7 +11,7 @@ from sparsefuse.nn.blocks import DenseConvBlock, LinearBlock, SparseConvBlock
 from sparsefuse.nn.checks import check_features
 from sparsefuse.nn.conv import SubmanifoldConv3d
 from sparsefuse.nn.fsm import FSM
-from sparsefuse.ops.dispatch import wide
+from sparsefuse.ops.dispatch import acc_dtype
 from sparsefuse.structures import Geometry, Grid, Points, SparseTensor, foreign
 
 
@@ -69,11 +69,11 @@ class PVCLayer(nn.Module):
 
     def _on_own_points(self, x: Any) -> Any:
         if isinstance(x, Points):
-            return Points.unchecked(x.coord, self(x.feat, Geometry(x, wide(x.feat))), x.offset)
+            return Points.unchecked(x.coord, self(x.feat, Geometry(x, acc_dtype(x.feat))), x.offset)
         if not foreign.is_sparse(x):
             raise InputError("PVCLayer needs a Geometry beside plain features, or else Points or a sparse tensor")
         own, rows = foreign.adopt(x).ordered()
-        out = self._on_own_points(Points.unchecked(own.coords[:, 1:].double(), own.feat, own.clouds.bounds[1:])).feat
+        out = self._on_own_points(Points.unchecked(own.coords[:, 1:].double(), own.feat, own.clouds.ptr[1:])).feat
         return foreign.with_feat(x, out if rows is None else ops.gather(out, rows))
 
     def _dense(self, feat: Tensor, grid: Grid) -> Tensor:  # [V, C] -> [V, D]

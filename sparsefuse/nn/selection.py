@@ -22,7 +22,7 @@ class SelectionUnit(nn.Module):
 
     def forward(self, own: Tensor, other: Tensor, clouds: Segments) -> Tensor:  # [N, C], [N, D] -> [N, C + D]
         joint = torch.cat([own, other], 1)  # eq. 1
-        check_features(self, joint, self.channels, len(clouds.owner))
+        check_features(self, joint, self.channels, len(clouds.batch))
         pooled = ops.segment_mean(joint, clouds).to(self.squeeze.weight.dtype)  # eq. 2
         hidden = ops.linear(pooled, self.squeeze.weight, self.squeeze.bias, relu=True)
         logit = ops.linear(hidden, self.excite.weight, self.excite.bias)  # eq. 3, ahead of its sigmoid

@@ -12,15 +12,15 @@ from sparsefuse.ops.pool import gather_pool
 from sparsefuse.ops.reduce import gather, scatter, scatter_backend, scatter_softmax
 from sparsefuse.ops.sampling import farthest_points
 from sparsefuse.ops.segments import Segments, segment_gate, segment_max, segment_mean, segment_mix
-from sparsefuse.ops.sites import Sites
 from sparsefuse.ops.tables import NeighborTable
-from sparsefuse.ops.voxels import cloud_corners, normalize, voxelize
+from sparsefuse.ops.voxels import cloud_corners, normalize, voxelize, voxelize_unit_cube
 from sparsefuse.ops.weighted import weighted_aggregate
 from sparsefuse.ops.window import Window
 
 __all__ = [
-    "Epilogue", "NeighborSearch", "NeighborTable", "Neighborhood", "Segments", "Sites", "Window", "attentive_aggregate",
+    "Epilogue", "NeighborSearch", "NeighborTable", "Neighborhood", "Segments", "Window", "attentive_aggregate",
     "batch_norm", "cloud_corners", "farthest_points", "gather", "gather_conv", "gather_pool", "interpolate", "linear",
     "neighborhood", "normalize", "scatter", "scatter_backend", "scatter_softmax", "segment_gate", "segment_gram",
-    "segment_linear", "segment_max", "segment_mean", "segment_mix", "voxelize", "weighted_aggregate",
+    "segment_linear", "segment_max", "segment_mean", "segment_mix", "voxelize",
+    "voxelize_unit_cube", "weighted_aggregate",
 ]  # fmt: skip

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import operator, wide
+from sparsefuse.ops.dispatch import acc_dtype, operator
 from sparsefuse.ops.reduce import scatter
 
 
@@ -24,7 +24,7 @@ def _attended(
     feat: Tensor, score: Tensor, position: Tensor, coord: Tensor, centres: Tensor, neighbors: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each neighbour's offset [V, K, 3], its attention [V, K, C] (eq. 4) and its share of the mean [V, K, 1]."""
-    dtype, present = wide(feat), (neighbors >= 0)[..., None]
+    dtype, present = acc_dtype(feat), (neighbors >= 0)[..., None]
     offsets = (coord[neighbors] - centres[:, None]).to(dtype)
     attention = (score[neighbors].to(dtype) + offsets @ position.to(dtype).T).relu()
     return offsets, attention, present.to(dtype) / present.sum(1, keepdim=True).clamp(min=1)
@@ -39,7 +39,11 @@ def _aggregate(
 
 
 def _allocate_gradients(grad: Tensor, feat: Tensor, score: Tensor, position: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return feat.new_empty(feat.shape), feat.new_empty(score.shape), feat.new_empty(position.shape, dtype=wide(feat))
+    return (
+        feat.new_empty(feat.shape),
+        feat.new_empty(score.shape),
+        feat.new_empty(position.shape, dtype=acc_dtype(feat)),
+    )
 
 
 @operator(_allocate_gradients)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import autocast, needs_grad, operator, through_relu, wide
+from sparsefuse.ops.dispatch import acc_dtype, autocast, needs_grad, operator, through_relu
 from sparsefuse.ops.segments import spans
 from sparsefuse.ops.tables import MASK_BITS, NeighborTable
 
@@ -72,7 +72,7 @@ def _convolve(
     mirrored: bool,
 ) -> Tensor:
     """`mirrored` reads the weights from last to first. `order` changes no result."""
-    exact, weight = feat.to(wide(feat)), (weight.flip(0) if mirrored else weight).to(wide(feat))
+    exact, weight = feat.to(acc_dtype(feat)), (weight.flip(0) if mirrored else weight).to(acc_dtype(feat))
     out = exact.new_zeros((len(table), weight.shape[1]))
     for sources, matrix in zip(table.T, weight, strict=True):
         targets = (sources >= 0).nonzero()[:, 0]
@@ -80,10 +80,10 @@ def _convolve(
     return Epilogue(bias, residual, relu).apply(out).to(feat.dtype)
 
 
-@operator(lambda grad, feat, weight, *_: torch.empty_like(weight, dtype=wide(feat)), strided=("weight",))
+@operator(lambda grad, feat, weight, *_: torch.empty_like(weight, dtype=acc_dtype(feat)), strided=("weight",))
 def _weight_gradient(grad: Tensor, feat: Tensor, weight: Tensor, pairs: Tensor, starts: Tensor) -> Tensor:
     """It lies in memory as `weight` does, which spares autograd a copy."""
-    out = torch.empty_like(weight, dtype=wide(feat))
+    out = torch.empty_like(weight, dtype=acc_dtype(feat))
     for k, span in enumerate(spans(starts)):
         sources, targets = pairs[:, span]
         out[k] = grad[targets].T.to(out.dtype) @ feat[sources].to(out.dtype)
@@ -117,7 +117,7 @@ class _Conv(torch.autograd.Function):
         return (
             _convolve(grad, weight.mT, None, None, *reverse, False, mirrored) if for_feat else None,
             _weight_gradient(grad, feat, weight, *pairs) if for_weight else None,
-            grad.sum(0, dtype=wide(grad)) if for_bias else None,
+            grad.sum(0, dtype=acc_dtype(grad)) if for_bias else None,
             grad if for_residual else None,
             *[None] * 3,
         )

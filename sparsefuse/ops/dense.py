@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsefuse.ops.dispatch import autocast, composite, needs_grad, operator, through_relu, wide
+from sparsefuse.ops.dispatch import acc_dtype, autocast, composite, needs_grad, operator, through_relu
 
 
 def linear(x: Tensor | Sequence[Tensor], weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
@@ -48,10 +48,10 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None, total: Tensor | Non
     return _torch_linear(x, weight, bias, None if total is None else total.clone(), relu)
 
 
-@operator(lambda a, b: a.new_empty((a.shape[1], b.shape[1]), dtype=wide(a)))
+@operator(lambda a, b: a.new_empty((a.shape[1], b.shape[1]), dtype=acc_dtype(a)))
 def _outer_sum(a: Tensor, b: Tensor) -> Tensor:
     """`aᵀ·b`: [N, D], [N, C] -> float32 [D, C]."""
-    return a.T.to(wide(a)) @ b.to(wide(a))
+    return a.T.to(acc_dtype(a)) @ b.to(acc_dtype(a))
 
 
 class _Linear(torch.autograd.Function):
@@ -69,7 +69,7 @@ class _Linear(torch.autograd.Function):
         return (
             _product(grad, weight.T, None, None, False) if for_x else None,
             _outer_sum(grad, x) if for_weight else None,
-            grad.sum(0, dtype=wide(grad)) if for_bias else None,
+            grad.sum(0, dtype=acc_dtype(grad)) if for_bias else None,
             grad if for_total else None,
             None,
         )

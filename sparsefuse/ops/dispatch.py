@@ -141,6 +141,6 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-def wide(x: Tensor) -> torch.dtype:
+def acc_dtype(x: Tensor) -> torch.dtype:
     """The type that sums of `x` accumulate in: float32 or better."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32

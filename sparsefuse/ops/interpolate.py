@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import operator, wide
+from sparsefuse.ops.dispatch import acc_dtype, operator
 from sparsefuse.ops.reduce import scatter, with_zero_row
 
 
@@ -14,7 +14,7 @@ def interpolate(feat: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
 
     Only `feat` gets a gradient.
     """
-    return _Interpolate.apply(feat, rows, weights.detach().to(wide(feat)))
+    return _Interpolate.apply(feat, rows, weights.detach().to(acc_dtype(feat)))
 
 
 @operator(lambda feat, rows, weights: feat.new_empty((rows.shape[0], feat.shape[1])))

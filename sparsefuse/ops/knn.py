@@ -15,8 +15,8 @@ class NeighborSearch:
     """Answers queries against `coord` [N, 3]. `unit` says that each cloud already fills the unit cube."""
 
     def __init__(self, coord: Tensor, clouds: Segments, unit: bool = False) -> None:
-        self._coord, self._bounds, self._owner = coord, clouds.bounds, clouds.owner
-        self._order = _spatial_order(coord, clouds.owner, clouds.bounds, unit)
+        self._coord, self._bounds, self._owner = coord, clouds.ptr, clouds.batch
+        self._order = _spatial_order(coord, clouds.batch, clouds.ptr, unit)
 
     def query(self, centres: Tensor, cloud: Tensor, k: int, dilation: int = 1) -> Tensor:
         """Every `dilation`-th of the `k·dilation` nearest points, nearest first: [Q, 3], integer [Q] -> int32 [Q, k].
@@ -34,21 +34,19 @@ class NeighborSearch:
         return _density(self._coord, self._order, self._owner, self._bounds, radius, variance)
 
 
-@operator(lambda coord, owner, *_: torch.empty_like(owner))
-def _spatial_order(coord: Tensor, owner: Tensor, bounds: Tensor, unit: bool) -> Tensor:
+@operator(lambda coord, batch, *_: torch.empty_like(batch))
+def _spatial_order(coord: Tensor, batch: Tensor, ptr: Tensor, unit: bool) -> Tensor:
     """An order of the rows that keeps clouds in place. The k-d tree needs no better one than it is given."""
     return torch.arange(len(coord), device=coord.device)
 
 
-@operator(
-    lambda centres, cloud, coord, order, bounds, k, _: centres.new_empty((centres.shape[0], k), dtype=torch.int32)
-)
+@operator(lambda centres, cloud, coord, order, ptr, k, _: centres.new_empty((centres.shape[0], k), dtype=torch.int32))
 def _nearest(
-    centres: Tensor, cloud: Tensor, coord: Tensor, order: Tensor, bounds: Tensor, k: int, dilation: int
+    centres: Tensor, cloud: Tensor, coord: Tensor, order: Tensor, ptr: Tensor, k: int, dilation: int
 ) -> Tensor:
     out = torch.full((len(centres), k), -1, dtype=torch.int32)
     queries, points, cloud = centres.detach().cpu(), coord.detach().cpu().contiguous().numpy(), cloud.cpu()
-    for number, span in enumerate(spans(bounds)):
+    for number, span in enumerate(spans(ptr)):
         size, asked = span.stop - span.start, (cloud == number).nonzero()[:, 0]
         if size and len(asked):
             step = max(1, min(dilation, size // k))
@@ -59,7 +57,7 @@ def _nearest(
 
 
 @operator(lambda coord, *_: coord.new_empty(coord.shape[0]))
-def _density(coord: Tensor, order: Tensor, owner: Tensor, bounds: Tensor, radius: float, variance: float) -> Tensor:
+def _density(coord: Tensor, order: Tensor, batch: Tensor, ptr: Tensor, radius: float, variance: float) -> Tensor:
     points = coord.detach().cpu().contiguous().numpy()
-    parts = [gaussian_density(points[span], radius, variance) for span in spans(bounds) if span.stop > span.start]
+    parts = [gaussian_density(points[span], radius, variance) for span in spans(ptr) if span.stop > span.start]
     return torch.cat([coord.new_empty(0, device="cpu"), *map(torch.from_numpy, parts)]).to(coord.device)

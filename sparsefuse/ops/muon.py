@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import operator, wide
+from sparsefuse.ops.dispatch import acc_dtype, operator
 
 QUINTIC, ROUNDS = (3.4445, -4.775, 2.0315), 5
 FLOOR = 1e-7  # a dead layer's momentum fades for ever, and its squares would underflow to a norm of zero
@@ -34,7 +34,7 @@ def orthogonalized(x: Tensor) -> Tensor:
     """
     if x.shape[1] > x.shape[2]:
         return orthogonalized(x.mT).mT
-    exact = x.double() if x.is_cuda else x.to(wide(x))
+    exact = x.double() if x.is_cuda else x.to(acc_dtype(x))
     exact = exact / (torch.linalg.matrix_norm(exact, keepdim=True) + FLOOR)
     gram = exact @ exact.mT
     total = unit = torch.eye(x.shape[1], dtype=gram.dtype, device=x.device).expand_as(gram)

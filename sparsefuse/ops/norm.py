@@ -7,16 +7,16 @@ from torch import Tensor, nn
 
 from sparsefuse.errors import InputError
 from sparsefuse.ops.dense import pad_rows
-from sparsefuse.ops.dispatch import composite, operator, refuse_second_derivative, through_relu, wide
+from sparsefuse.ops.dispatch import acc_dtype, composite, operator, refuse_second_derivative, through_relu
 from sparsefuse.ops.ranks import is_distributed, sum_over_ranks
 
 
 def batch_norm(
-    x: Tensor, norm: nn.BatchNorm1d, used: Tensor | None = None, residual: Tensor | None = None, relu: bool = True
+    x: Tensor, norm: nn.BatchNorm1d, num_valid: Tensor | None = None, residual: Tensor | None = None, relu: bool = True
 ) -> Tensor:
     """`relu(norm(x) + residual)`: [N, C] -> [N, C].
 
-    In training only the first `used` rows, int32 [1], enter the statistics, and the others come out as zeros.
+    In training only the first `num_valid` rows, int32 [1], enter the statistics, and the others come out as zeros.
     Fewer than two rows are no error: they normalise to the bias and leave the running statistics alone.
     A `SyncBatchNorm`, or a norm with `is_synchronized`, takes its statistics over all ranks, on a CPU too.
     """
@@ -29,8 +29,8 @@ def batch_norm(
     if not norm.training:
         return _frozen(x, norm.weight, norm.bias, residual, *statistics, norm.eps, relu)
     if (isinstance(norm, nn.SyncBatchNorm) or getattr(norm, "is_synchronized", False)) and is_distributed():
-        return _synchronized(x, norm, used, residual, relu)
-    return _Norm.apply(x, norm.weight, norm.bias, residual, used, statistics, norm.momentum, norm.eps, relu)
+        return _synchronized(x, norm, num_valid, residual, relu)
+    return _Norm.apply(x, norm.weight, norm.bias, residual, num_valid, statistics, norm.momentum, norm.eps, relu)
 
 
 @composite(lambda *args: _FrozenNorm.apply(*args))
@@ -47,9 +47,9 @@ def _frozen(
     return _finish(nn.functional.batch_norm(x, mean, variance, weight, bias, eps=eps), residual, relu)
 
 
-def _synchronized(x: Tensor, norm: Any, used: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
-    exact = x.to(wide(x))
-    real = torch.arange(len(x), device=x.device)[:, None] < (len(x) if used is None else used)
+def _synchronized(x: Tensor, norm: Any, num_valid: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
+    exact = x.to(acc_dtype(x))
+    real = torch.arange(len(x), device=x.device)[:, None] < (len(x) if num_valid is None else num_valid)
     exact, rows = exact.where(real, 0), real.sum(0).double()
     own_mean = exact.sum(0) / rows.clamp(min=1)
     own_squares = (exact - own_mean.to(exact.dtype)).where(real, 0).square().sum(0) + rows * own_mean.square()
@@ -72,7 +72,11 @@ def _finish(out: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
 
 
 def _allocate(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape[1], dtype=wide(x)), x.new_empty(x.shape[1], dtype=wide(x))
+    return (
+        x.new_empty(x.shape),
+        x.new_empty(x.shape[1], dtype=acc_dtype(x)),
+        x.new_empty(x.shape[1], dtype=acc_dtype(x)),
+    )
 
 
 @operator(_allocate, mutates=("running_mean", "running_var"))
@@ -81,7 +85,7 @@ def _batch_norm(
     weight: Tensor,
     bias: Tensor,
     residual: Tensor | None,
-    used: Tensor | None,
+    num_valid: Tensor | None,
     running_mean: Tensor,
     running_var: Tensor,
     momentum: float,
@@ -89,7 +93,7 @@ def _batch_norm(
     relu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, the mean [C] and the reciprocal standard deviation [C]."""
-    real = (x if used is None else x[: int(used)]).to(wide(x))
+    real = (x if num_valid is None else x[: int(num_valid)]).to(acc_dtype(x))
     mean = real.sum(0) / max(1, len(real))
     variance = (real - mean).square().sum(0) / max(1, len(real))
     if len(real) > 1:
@@ -113,13 +117,13 @@ def _batch_norm_backward(
     relu: bool,
     weight: Tensor,
     bias: Tensor,
-    used: Tensor | None,
+    num_valid: Tensor | None,
     mean: Tensor,
     rstd: Tensor,
     is_frozen: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`relu` says that the gradient has still to pass the ReLU, and `is_frozen` that the statistics are not `x`'s."""
-    real = len(x) if used is None else int(used)
+    real = len(x) if num_valid is None else int(num_valid)
     normal, grad = (x[:real] - mean) * rstd, grad[:real].to(mean.dtype)
     grad = grad.where(normal * weight + bias > 0, 0) if relu else grad
     grad_weight, grad_bias = (grad * normal).sum(0), grad.sum(0)
@@ -137,9 +141,9 @@ def _save(ctx: Any, out: Tensor, residual: Tensor | None, relu: bool, *tensors: 
 def _gradients(ctx: Any, grad: Tensor, is_frozen: bool) -> tuple[Tensor | None, ...]:
     """Of `x`, the weight, the bias and the residual."""
     refuse_second_derivative("batch_norm")
-    out, x, weight, bias, used, mean, rstd = ctx.saved_tensors
+    out, x, weight, bias, num_valid, mean, rstd = ctx.saved_tensors
     grad = through_relu(grad, out)
-    own = _batch_norm_backward(grad, x, ctx.relu and out is None, weight, bias, used, mean, rstd, is_frozen)
+    own = _batch_norm_backward(grad, x, ctx.relu and out is None, weight, bias, num_valid, mean, rstd, is_frozen)
     return *own, grad if ctx.has_residual else None
 
 
@@ -151,14 +155,14 @@ class _Norm(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor,
         residual: Tensor | None,
-        used: Tensor | None,
+        num_valid: Tensor | None,
         running: tuple[Tensor, Tensor],
         momentum: float,
         eps: float,
         relu: bool,
     ) -> Tensor:
-        out, mean, rstd = _batch_norm(x, weight, bias, residual, used, *running, momentum, eps, relu)
-        _save(ctx, out, residual, relu, x, weight, bias, used, mean, rstd)
+        out, mean, rstd = _batch_norm(x, weight, bias, residual, num_valid, *running, momentum, eps, relu)
+        _save(ctx, out, residual, relu, x, weight, bias, num_valid, mean, rstd)
         return out
 
     @staticmethod
@@ -179,7 +183,7 @@ class _FrozenNorm(torch.autograd.Function):
         eps: float,
         relu: bool,
     ) -> Tensor:
-        mean, rstd = mean.to(wide(x), copy=True), (variance.to(wide(x)) + eps).rsqrt()
+        mean, rstd = mean.to(acc_dtype(x), copy=True), (variance.to(acc_dtype(x)) + eps).rsqrt()
         out = _normalize(x, weight, bias, residual, mean, rstd, relu)
         _save(ctx, out, residual, relu, x, weight, bias, None, mean, rstd)
         return out

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import wide
+from sparsefuse.ops.dispatch import acc_dtype
 from sparsefuse.ops.reduce import gather
 from sparsefuse.ops.tables import NeighborTable
 
@@ -17,5 +17,5 @@ def gather_pool(feat: Tensor, table: NeighborTable, reduce: str) -> Tensor:
     count = present.sum(1, keepdim=True)
     if reduce == "max":
         return torch.where(present[..., None], windows, -torch.inf).max(1).values.masked_fill(count == 0, 0)
-    total = torch.where(present[..., None], windows, 0).sum(1, dtype=wide(feat))
+    total = torch.where(present[..., None], windows, 0).sum(1, dtype=acc_dtype(feat))
     return (total if reduce == "sum" else total / count.clamp(min=1)).to(feat.dtype)

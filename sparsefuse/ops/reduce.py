@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.errors import unknown
-from sparsefuse.ops.dispatch import composite, needs_grad, operator, wide
+from sparsefuse.ops.dispatch import acc_dtype, composite, needs_grad, operator
 
 BACKENDS = ("auto", "torch", "torch_scatter")
 REDUCTIONS = ("sum", "mean", "max")
@@ -51,13 +51,13 @@ def scatter(x: Tensor, rows: Tensor, size: int, reduce: str = "mean", backend: s
     if reduce not in REDUCTIONS:
         raise unknown("reduction", reduce, REDUCTIONS)
     if scatter_backend(backend) == "torch_scatter" and len(x):
-        return torch_scatter().scatter(x.to(wide(x)), rows, dim=0, dim_size=size, reduce=reduce).to(x.dtype)
+        return torch_scatter().scatter(x.to(acc_dtype(x)), rows, dim=0, dim_size=size, reduce=reduce).to(x.dtype)
     return _scatter(x, rows, size, reduce)
 
 
 def scatter_softmax(x: Tensor, rows: Tensor, size: int, backend: str = "auto") -> Tensor:
     """The softmax of each column over the rows of each group: [N, C], int64 [N] -> [N, C]."""
-    exact = x.to(wide(x))
+    exact = x.to(acc_dtype(x))
     raised = (exact - gather(scatter(exact.detach(), rows, size, "max", backend), rows)).exp()
     return (raised / gather(scatter(raised, rows, size, "sum", backend), rows)).to(x.dtype)
 
@@ -69,12 +69,12 @@ def tally(rows: Tensor, size: int) -> Tensor:
 
 @composite(lambda *args: _Gather.apply(*args))
 def _gather(x: Tensor, rows: Tensor) -> Tensor:
-    exact = x.to(wide(x))
+    exact = x.to(acc_dtype(x))
     return (exact[rows] if x.is_cuda else exact.index_select(0, rows)).to(x.dtype)  # see `_reduced`
 
 
 def _reduced(x: Tensor, rows: Tensor, size: int, reduce: str) -> Tensor:
-    exact = x.to(wide(x))
+    exact = x.to(acc_dtype(x))
     if reduce == "max":
         out = exact.new_full((size, x.shape[1]), -torch.inf)
         out.scatter_reduce_(0, rows[:, None].expand_as(x), exact, "amax")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.errors import require_positive
-from sparsefuse.ops.dispatch import operator, wide
+from sparsefuse.ops.dispatch import acc_dtype, operator
 from sparsefuse.ops.segments import Segments, spans
 
 
@@ -14,13 +14,13 @@ def farthest_points(coord: Tensor, clouds: Segments, count: int) -> Tensor:
     The rows are distinct, and the same on every run. A cloud with fewer than `count` points pads with -1.
     """
     require_positive(count=count)
-    return _farthest(coord.detach().to(wide(coord)), clouds.bounds, count)
+    return _farthest(coord.detach().to(acc_dtype(coord)), clouds.ptr, count)
 
 
-@operator(lambda coord, bounds, count: bounds.new_empty((bounds.shape[0] - 1, count)))
-def _farthest(coord: Tensor, bounds: Tensor, count: int) -> Tensor:
-    out = bounds.new_full((len(bounds) - 1, count), -1)
-    for cloud, span in enumerate(spans(bounds)):
+@operator(lambda coord, ptr, count: ptr.new_empty((ptr.shape[0] - 1, count)))
+def _farthest(coord: Tensor, ptr: Tensor, count: int) -> Tensor:
+    out = ptr.new_full((len(ptr) - 1, count), -1)
+    for cloud, span in enumerate(spans(ptr)):
         points = coord[span]
         nearest = points.new_full(
             (len(points),), torch.inf

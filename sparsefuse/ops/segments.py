@@ -6,35 +6,35 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import autocast, operator, refuse_second_derivative, wide
+from sparsefuse.ops.dispatch import acc_dtype, autocast, operator, refuse_second_derivative
 from sparsefuse.ops.reduce import gather, scatter, scatter_backend, tally, torch_scatter
 
 
 class Segments(NamedTuple):
     """Runs of consecutive rows, one for each cloud. Both tensors stay on the device, so no size is read back."""
 
-    bounds: Tensor  # int64 [B + 1]: cloud b holds rows bounds[b] to bounds[b + 1]
-    owner: Tensor  # int64 [N]: the cloud of each row
+    ptr: Tensor  # int64 [B + 1]: cloud b holds rows bounds[b] to bounds[b + 1]
+    batch: Tensor  # int64 [N]: the cloud of each row
 
     @classmethod
     def from_offset(cls, offset: Tensor, rows: int) -> "Segments":
         """From the clouds' cumulative ends, int64 [B]."""
-        return cls(torch.nn.functional.pad(offset, (1, 0)), _owners(offset, rows))
+        return cls(torch.nn.functional.pad(offset, (1, 0)), _offset_to_batch(offset, rows))
 
     @classmethod
-    def from_owner(cls, owner: Tensor, clouds: int) -> "Segments":
+    def from_batch(cls, batch: Tensor, clouds: int) -> "Segments":
         """From each row's cloud, int64 [N], which must not fall."""
-        return cls(torch.searchsorted(owner, torch.arange(clouds + 1, device=owner.device)), owner)
+        return cls(torch.searchsorted(batch, torch.arange(clouds + 1, device=batch.device)), batch)
 
 
-def spans(bounds: Tensor) -> list[slice]:
+def spans(ptr: Tensor) -> list[slice]:
     """Each cloud's rows. This reads the bounds on the host, so only definitions call it."""
-    return [slice(start, end) for start, end in pairwise(bounds.tolist())]
+    return [slice(start, end) for start, end in pairwise(ptr.tolist())]
 
 
-def sizes(bounds: Tensor) -> Tensor:
+def sizes(ptr: Tensor) -> Tensor:
     """What each cloud's sum is divided by: its number of rows, or one if it has none."""
-    return bounds.diff().clamp(min=1)
+    return ptr.diff().clamp(min=1)
 
 
 def segment_mean(x: Tensor, clouds: Segments, rows: Tensor | None = None, backend: str = "auto") -> Tensor:
@@ -43,16 +43,16 @@ def segment_mean(x: Tensor, clouds: Segments, rows: Tensor | None = None, backen
     With `rows`, int64 [N], `x` is [V, C] and no two clouds may share one of its rows.
     """
     if scatter_backend(backend) == "torch_scatter" and len(x):
-        x = x.to(wide(x))
-        return torch_scatter().segment_csr(x if rows is None else gather(x, rows), clouds.bounds, reduce="mean")
+        x = x.to(acc_dtype(x))
+        return torch_scatter().segment_csr(x if rows is None else gather(x, rows), clouds.ptr, reduce="mean")
     return _Mean.apply(x, rows, *clouds)
 
 
 def segment_max(x: Tensor, clouds: Segments) -> Tensor:
     """The maximum of `x` in each cloud: [N, C] -> [B, C]. An empty cloud gives zeros."""
     if len(x) == 0:
-        return x.sum(0).expand(len(clouds.bounds) - 1, -1)
-    return x.gather(0, _cloud_argmax(x.detach(), clouds.bounds)) * (clouds.bounds.diff() > 0)[:, None]
+        return x.sum(0).expand(len(clouds.ptr) - 1, -1)
+    return x.gather(0, _cloud_argmax(x.detach(), clouds.ptr)) * (clouds.ptr.diff() > 0)[:, None]
 
 
 def segment_mix(a: Tensor, b: Tensor, logit: Tensor, clouds: Segments, rows: Tensor | None = None) -> Tensor:
@@ -61,31 +61,31 @@ def segment_mix(a: Tensor, b: Tensor, logit: Tensor, clouds: Segments, rows: Ten
     With `rows`, int64 [N], `b` is [V, C] and stands for `b[rows]`.
     """
     a = autocast(a)
-    return _Mix.apply(a, b.to(a.dtype), logit.to(wide(a)), rows, clouds.bounds)
+    return _Mix.apply(a, b.to(a.dtype), logit.to(acc_dtype(a)), rows, clouds.ptr)
 
 
 def segment_gate(x: Tensor, logit: Tensor, clouds: Segments) -> Tensor:
     """`s·x` with each cloud's own `s = sigmoid(logit)`: [N, C], [B, C] -> [N, C]."""
     x = autocast(x)
-    return _Mix.apply(x, None, logit.to(wide(x)), None, clouds.bounds)
+    return _Mix.apply(x, None, logit.to(acc_dtype(x)), None, clouds.ptr)
 
 
 @operator(lambda offset, rows: offset.new_empty(rows, dtype=torch.int64))
-def _owners(offset: Tensor, rows: int) -> Tensor:
+def _offset_to_batch(offset: Tensor, rows: int) -> Tensor:
     return torch.bucketize(torch.arange(rows, device=offset.device), offset, right=True)
 
 
-@operator(lambda x, rows, bounds: x.new_empty((bounds.shape[0] - 1, x.shape[1]), dtype=wide(x)))
-def _cloud_mean(x: Tensor, rows: Tensor | None, bounds: Tensor) -> Tensor:
+@operator(lambda x, rows, ptr: x.new_empty((ptr.shape[0] - 1, x.shape[1]), dtype=acc_dtype(x)))
+def _cloud_mean(x: Tensor, rows: Tensor | None, ptr: Tensor) -> Tensor:
     x = x if rows is None else x[rows]
-    return torch.stack([x[span].sum(0, dtype=wide(x)) for span in spans(bounds)]) / sizes(bounds)[:, None]
+    return torch.stack([x[span].sum(0, dtype=acc_dtype(x)) for span in spans(ptr)]) / sizes(ptr)[:, None]
 
 
-@operator(lambda x, bounds: bounds.new_empty((bounds.shape[0] - 1, x.shape[1])))
-def _cloud_argmax(x: Tensor, bounds: Tensor) -> Tensor:
+@operator(lambda x, ptr: ptr.new_empty((ptr.shape[0] - 1, x.shape[1])))
+def _cloud_argmax(x: Tensor, ptr: Tensor) -> Tensor:
     """The row of each column's maximum in each cloud, and row 0 for an empty one."""
-    out = bounds.new_zeros((len(bounds) - 1, x.shape[1]))
-    for cloud, span in enumerate(spans(bounds)):
+    out = ptr.new_zeros((len(ptr) - 1, x.shape[1]))
+    for cloud, span in enumerate(spans(ptr)):
         if span.stop > span.start:
             out[cloud] = x[span].argmax(0) + span.start
     return out
@@ -93,25 +93,25 @@ def _cloud_argmax(x: Tensor, bounds: Tensor) -> Tensor:
 
 class _Mean(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Tensor | None, bounds: Tensor, owner: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, bounds, owner)
+    def forward(ctx: Any, x: Tensor, rows: Tensor | None, ptr: Tensor, batch: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, ptr, batch)
         ctx.size, ctx.dtype = len(x), x.dtype
-        return _cloud_mean(x, rows, bounds)
+        return _cloud_mean(x, rows, ptr)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, bounds, owner = ctx.saved_tensors
-        grad = grad / sizes(bounds)[:, None]
+        rows, ptr, batch = ctx.saved_tensors
+        grad = grad / sizes(ptr)[:, None]
         if rows is None:
-            return grad.to(ctx.dtype).index_select(0, owner), None, None, None
-        owner = owner.new_zeros(ctx.size).scatter_(0, rows, owner)
-        return grad.index_select(0, owner).mul_(tally(rows, ctx.size)[:, None]).to(ctx.dtype), None, None, None
+            return grad.to(ctx.dtype).index_select(0, batch), None, None, None
+        batch = batch.new_zeros(ctx.size).scatter_(0, rows, batch)
+        return grad.index_select(0, batch).mul_(tally(rows, ctx.size)[:, None]).to(ctx.dtype), None, None, None
 
 
 @operator(lambda a, *_: a.new_empty(a.shape))
-def _mix(a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor) -> Tensor:
+def _mix(a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, ptr: Tensor) -> Tensor:
     """No `b` stands for zeros."""
-    weight = share.repeat_interleave(bounds.diff(), 0)
+    weight = share.repeat_interleave(ptr.diff(), 0)
     return (weight * a + (0 if b is None else (1 - weight) * (b if rows is None else b[rows]))).to(a.dtype)
 
 
@@ -121,15 +121,15 @@ def _allocate_gradients(grad: Tensor, out: Tensor, b: Tensor | None, share: Tens
 
 @operator(_allocate_gradients)
 def _mix_backward(
-    grad: Tensor, out: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor
+    grad: Tensor, out: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, ptr: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `a` and `b`, and each cloud's `Σ grad·(out − b)`."""
-    weight = share.repeat_interleave(bounds.diff(), 0)
+    weight = share.repeat_interleave(ptr.diff(), 0)
     gap, grad_b = out.to(share.dtype), out.new_empty(0)
     if b is not None:
         rows = torch.arange(len(out), device=out.device) if rows is None else rows
         gap, grad_b = gap - b[rows], scatter(grad * (1 - weight), rows, len(b), "sum").to(out.dtype)
-    moment = torch.stack([(grad[span] * gap[span]).sum(0) for span in spans(bounds)])
+    moment = torch.stack([(grad[span] * gap[span]).sum(0) for span in spans(ptr)])
     return (grad * weight).to(out.dtype), grad_b, moment
 
 
@@ -137,15 +137,15 @@ class _Mix(torch.autograd.Function):
     """`s·(a − b)` is `out − b`, so the backward pass needs no `a`, only the output that the next layer keeps anyway."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor | None, logit: Tensor, rows: Tensor | None, bounds: Tensor) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor | None, logit: Tensor, rows: Tensor | None, ptr: Tensor) -> Tensor:
         share = logit.sigmoid()
-        out = _mix(a, b, share, rows, bounds)
-        ctx.save_for_backward(out, b, share, rows, bounds)
+        out = _mix(a, b, share, rows, ptr)
+        ctx.save_for_backward(out, b, share, rows, ptr)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("a blend of clouds")
-        out, b, share, rows, bounds = ctx.saved_tensors
-        grad_a, grad_b, moment = _mix_backward(grad, out, b, share, rows, bounds)
+        out, b, share, rows, ptr = ctx.saved_tensors
+        grad_a, grad_b, moment = _mix_backward(grad, out, b, share, rows, ptr)
         return grad_a, None if b is None else grad_b, moment * (1 - share), None, None

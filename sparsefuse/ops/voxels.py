@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import can_read_back, operator, wide
-from sparsefuse.ops.keys import MAX_COORDINATE
+from sparsefuse.errors import require_positive
+from sparsefuse.ops.dispatch import acc_dtype, can_read_back, operator
+from sparsefuse.ops.keys import MAX_COORDINATE, Box, distinct
 from sparsefuse.ops.segments import Segments, spans
 
 FLAT = 1e-6  # an axis shorter than this, as a share of the longest, has one cell
@@ -18,78 +19,90 @@ class Normalized(NamedTuple):
     extent: Tensor  # [B, 3]: the sides of each cloud after that
 
 
-class Voxelized(NamedTuple):
+class Voxelization(NamedTuple):
+    """The cubes that hold points, in (batch, x, y, z) order."""
+
+    coords: Tensor  # integer [V, 4]
+    inverse: Tensor  # int64 [N]: the voxel of each point
+    fraction: Tensor  # float64 [N, 3]: where each point lies within its voxel, from 0 to 1
+    box: Box  # around `coords`
+
+
+class LatticeVoxels(NamedTuple):
     """Occupied cells in (cloud, x, y, z) order. On a GPU V is the bound `min(N, B·G³)` and padding rows hold -1."""
 
     rows: Tensor  # int64 [N]: the voxel of each point
     coords: Tensor  # int32 [V, 4]
     centres: Tensor  # [V, 3], in normalised coordinates
     lookup: Tensor  # int32 [B, G, G, G]: the row of each cell, or -1
-    used: Tensor  # int32 [1]: how many rows are real
+    num_valid: Tensor  # int32 [1]: how many rows are real
 
 
 def cloud_corners(coord: Tensor, clouds: Segments) -> Tensor:
     """The lowest and highest coordinates of each cloud, zeros for an empty one: [N, 3] -> [2, B, 3]."""
     if coord.dtype not in (torch.float32, torch.float64):
         return cloud_corners(coord.float(), clouds).to(coord.dtype)
-    return _corners(coord.new_empty(0, dtype=torch.float32), coord, clouds.bounds)
+    return _corners(coord.new_empty(0, dtype=torch.float32), coord, clouds.ptr)
 
 
 def normalize(coord: Tensor, clouds: Segments, dtype: torch.dtype = torch.float32) -> Normalized:
     """Puts each cloud in the unit cube, [N, 3] -> [N, 3]. Float64 input is moved before it is rounded to `dtype`."""
-    coord = coord.detach().to(wide(coord))
-    return Normalized(*_unit_cube(coord.new_empty(0, dtype=dtype), coord, cloud_corners(coord, clouds), clouds.bounds))
+    coord = coord.detach().to(acc_dtype(coord))
+    return Normalized(*_unit_cube(coord.new_empty(0, dtype=dtype), coord, cloud_corners(coord, clouds), clouds.ptr))
 
 
-def voxelize(unit: Normalized, clouds: Segments, size: int) -> Voxelized:
+def voxelize_unit_cube(unit: Normalized, clouds: Segments, size: int) -> LatticeVoxels:
     """Cuts each cloud's bounding box into `size` cells along every axis. The farthest point is in the last cell."""
-    rows, coords, centres, lookup, used = _occupied_cells(*unit, clouds.owner, size)
-    if can_read_back(used):
-        coords, centres = coords[: int(used)], centres[: int(used)]
-    return Voxelized(rows, coords, centres, lookup, used)
+    rows, coords, centres, lookup, num_valid = _occupied_cells(*unit, clouds.batch, size)
+    if can_read_back(num_valid):
+        coords, centres = coords[: int(num_valid)], centres[: int(num_valid)]
+    return LatticeVoxels(rows, coords, centres, lookup, num_valid)
 
 
-def cube_cells(coord: Tensor, clouds: Segments, size: float) -> tuple[Tensor, Tensor]:
-    """Each point's cube from its cloud's lowest corner, int64 [N, 4], and its place in there from 0 to 1, [N, 3]."""
-    coord = coord.detach().to(wide(coord))
-    return _cube_cells(
-        coord.new_empty(0, dtype=torch.float32), coord, cloud_corners(coord, clouds)[0], clouds.owner, size
-    )
+def voxelize(coord: Tensor, clouds: Segments, voxel_size: float) -> Voxelization:
+    """Cuts each cloud of `coord` [N, 3] into cubes of `voxel_size`, counted from its lowest corner."""
+    require_positive(voxel_size=voxel_size)
+    coord = coord.detach().to(acc_dtype(coord))
+    like, lowest = coord.new_empty(0, dtype=torch.float32), cloud_corners(coord, clouds)[0]
+    cells, fraction = _cube_cells(like, coord, lowest, clouds.batch, voxel_size)
+    box = Box.around(cells)
+    coords, inverse = distinct(cells, box)
+    return Voxelization(coords.int() if max(box.shape) < 2**31 else coords, inverse, fraction, box)
 
 
-def _allocate_cubes(like: Tensor, coord: Tensor, low: Tensor, owner: Tensor, size: float) -> tuple[Tensor, Tensor]:
-    return owner.new_empty((coord.shape[0], 4)), coord.new_empty(coord.shape, dtype=torch.float64)
+def _allocate_cubes(like: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float) -> tuple[Tensor, Tensor]:
+    return batch.new_empty((coord.shape[0], 4)), coord.new_empty(coord.shape, dtype=torch.float64)
 
 
 @operator(_allocate_cubes)
-def _cube_cells(like: Tensor, coord: Tensor, low: Tensor, owner: Tensor, size: float) -> tuple[Tensor, Tensor]:
-    place = ((coord.double() - low[owner]) / size + NUDGE).clamp_(max=2 * MAX_COORDINATE)
-    return torch.cat([owner[:, None], place.long()], 1), place.frac()
+def _cube_cells(like: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float) -> tuple[Tensor, Tensor]:
+    place = ((coord.double() - low[batch]) / size + NUDGE).clamp_(max=2 * MAX_COORDINATE)
+    return torch.cat([batch[:, None], place.long()], 1), place.frac()
 
 
-@operator(lambda _, coord, bounds: coord.new_empty((2, bounds.shape[0] - 1, 3)))
-def _corners(like: Tensor, coord: Tensor, bounds: Tensor) -> Tensor:
+@operator(lambda _, coord, ptr: coord.new_empty((2, ptr.shape[0] - 1, 3)))
+def _corners(like: Tensor, coord: Tensor, ptr: Tensor) -> Tensor:
     """`like` chooses the path, so that float64 coordinates reach the kernel too."""
-    corners = coord.new_zeros((2, len(bounds) - 1, 3))
-    for cloud, span in enumerate(spans(bounds)):
+    corners = coord.new_zeros((2, len(ptr) - 1, 3))
+    for cloud, span in enumerate(spans(ptr)):
         if span.stop > span.start:
             corners[:, cloud] = torch.stack(coord[span].aminmax(dim=0))
     return corners
 
 
 @operator(lambda like, coord, corners, _: (like.new_empty(coord.shape), like.new_empty(corners.shape[1:])))
-def _unit_cube(like: Tensor, coord: Tensor, corners: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+def _unit_cube(like: Tensor, coord: Tensor, corners: Tensor, ptr: Tensor) -> tuple[Tensor, Tensor]:
     unit, sides = like.new_empty(coord.shape), (corners[1] - corners[0]).to(like.dtype)
     scale = sides.amax(1, keepdim=True).clamp(min=1e-30)
-    for cloud, span in enumerate(spans(bounds)):
+    for cloud, span in enumerate(spans(ptr)):
         unit[span] = (coord[span] - corners[0, cloud]).to(like.dtype) / scale[cloud]
     return unit, sides / scale
 
 
-def _allocate_cells(unit: Tensor, extent: Tensor, owner: Tensor, size: int) -> tuple[Tensor, ...]:
+def _allocate_cells(unit: Tensor, extent: Tensor, batch: Tensor, size: int) -> tuple[Tensor, ...]:
     bound = torch.sym_min(unit.shape[0], extent.shape[0] * size**3)
     return (
-        torch.empty_like(owner),
+        torch.empty_like(batch),
         unit.new_empty((bound, 4), dtype=torch.int32),
         unit.new_empty((bound, 3)),
         unit.new_empty((extent.shape[0], size, size, size), dtype=torch.int32),
@@ -99,15 +112,15 @@ def _allocate_cells(unit: Tensor, extent: Tensor, owner: Tensor, size: int) -> t
 
 @operator(_allocate_cells)
 def _occupied_cells(
-    unit: Tensor, extent: Tensor, owner: Tensor, size: int
+    unit: Tensor, extent: Tensor, batch: Tensor, size: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    _, coords, centres, lookup, used = _allocate_cells(unit, extent, owner, size)
+    _, coords, centres, lookup, num_valid = _allocate_cells(unit, extent, batch, size)
     step = torch.where(extent < FLAT, 1.0, extent / size)
-    x, y, z = (unit / step.index_select(0, owner)).long().clamp_(max=size - 1).unbind(1)
-    key = ((owner * size + x) * size + y) * size + z
+    x, y, z = (unit / step.index_select(0, batch)).long().clamp_(max=size - 1).unbind(1)
+    key = ((batch * size + x) * size + y) * size + z
     cells = torch.zeros_like(lookup, dtype=torch.bool).put_(key, torch.ones_like(key, dtype=torch.bool)).nonzero()
     real = len(cells)
     lookup.fill_(-1)[cells.unbind(1)] = torch.arange(real, dtype=torch.int32, device=unit.device)
     coords.fill_(-1)[:real] = cells
     centres.zero_()[:real] = (cells[:, 1:].to(unit.dtype) + 0.5) * (extent / size).index_select(0, cells[:, 0])
-    return lookup.take(key).long(), coords, centres, lookup, used.fill_(real)
+    return lookup.take(key).long(), coords, centres, lookup, num_valid.fill_(real)

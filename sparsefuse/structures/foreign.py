@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from sparsefuse.errors import InputError
-from sparsefuse.ops import Sites
 from sparsefuse.ops.keys import constant
 from sparsefuse.structures.grid import Grid
+from sparsefuse.structures.sites import Sites
 from sparsefuse.structures.sparse_tensor import SparseTensor
 
 _KEY = "sparsefuse"

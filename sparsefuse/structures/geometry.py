@@ -8,6 +8,7 @@ from torch import Tensor
 from sparsefuse import ops
 from sparsefuse.structures.grid import Grid
 from sparsefuse.structures.points import Points
+from sparsefuse.structures.sites import Sites
 
 
 class Voxels(NamedTuple):
@@ -30,8 +31,8 @@ class Geometry:
         self._search: ops.NeighborSearch | None = None
 
     def voxels(self, size: int) -> Voxels:
-        cells = ops.voxelize(self.unit, self.clouds, size)
-        sites = ops.Sites(cells.coords, lookup=cells.lookup, used=cells.used)
+        cells = ops.voxelize_unit_cube(self.unit, self.clouds, size)
+        sites = Sites(cells.coords, lookup=cells.lookup, num_valid=cells.num_valid)
         return Voxels(Grid(sites, distinct=True), cells.rows, cells.centres)
 
     def neighbors(self, voxels: Voxels, k: int, dilation: int) -> Tensor:

@@ -7,8 +7,10 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from sparsefuse.ops import NeighborTable, Segments, Sites, Window
+from sparsefuse.ops import NeighborTable, Segments, Window
 from sparsefuse.ops.keys import constant, distinct
+from sparsefuse.ops.voxels import Voxelization
+from sparsefuse.structures.sites import Sites
 
 Derived = TypeVar("Derived")
 SiteRule = Literal["floor", "touched"]
@@ -50,11 +52,15 @@ class Grid:
     def __init__(self, sites: Sites, distinct: bool = False, ordered: bool = False) -> None:
         """`distinct` promises that no site repeats, and `ordered` that they also lie in (batch, x, y, z) order."""
         self.sites = sites
-        self._repeats = False if distinct or ordered else None
-        self._is_ordered = ordered
-        self._ordered: tuple[Grid, Tensor] | None = None
+        self._has_repeats = False if distinct or ordered else None
+        self.is_ordered = ordered
+        self._unique: tuple[Grid, Tensor] | None = None
         self._coarser: dict[Hashable, Grid] = {}
         self._links: dict[Hashable, list[Link]] = {}
+
+    @classmethod
+    def from_voxels(cls, voxels: Voxelization) -> "Grid":
+        return cls(Sites(voxels.coords, voxels.box), ordered=True)
 
     @property
     def coords(self) -> Tensor:
@@ -63,23 +69,24 @@ class Grid:
     @cached_property
     def clouds(self) -> Segments:
         """The rows of each cloud, up to the last that the box holds. The grid must be ordered."""
-        assert self._is_ordered
+        assert self.is_ordered
         with torch.inference_mode(False):
-            return Segments.from_owner(self.coords[:, 0].long().contiguous(), self.sites.box.high[0] + 1)
+            return Segments.from_batch(self.coords[:, 0].long().contiguous(), self.sites.box.high[0] + 1)
 
-    def ordered(self) -> "tuple[Grid, Tensor] | None":
-        """The ordered grid of distinct sites and each row's place in it, int64 [V]; None if it is known to be this."""
-        if self._ordered is None and not self._is_ordered:
+    @property
+    def has_repeats(self) -> bool:
+        """Whether several rows lie on one site."""
+        if self._has_repeats is None:
+            self._has_repeats = self.sites.has_repeats()
+        return self._has_repeats
+
+    def unique(self) -> "tuple[Grid, Tensor]":
+        """The distinct sites in (batch, x, y, z) order, and the `inverse`: each row's place among them, int64 [V]."""
+        if self._unique is None:
             with torch.inference_mode(False):
-                coords, rows = distinct(self.coords, self.sites.box)
-            self._ordered = Grid(Sites(coords, self.sites.box), ordered=True), rows
-        return self._ordered
-
-    def merged(self) -> "tuple[Grid, Tensor] | None":
-        """`ordered()` if a site repeats, and otherwise None."""
-        if self._repeats is None:
-            self._repeats = self.sites.has_repeats()
-        return self.ordered() if self._repeats else None
+                coords, inverse = distinct(self.coords, self.sites.box)
+            self._unique = Grid(Sites(coords, self.sites.box), ordered=True), inverse
+        return self._unique
 
     def coarser(self, window: Window, rule: SiteRule = "floor") -> "Grid":
         """The output sites of a strided window, in (batch, x, y, z) order."""
@@ -98,7 +105,7 @@ class Grid:
             return self
         place = self.coords[:, 1:]
         inside = ((place >= 0) & (place < constant(list(shape), place))).all(1)
-        return Grid(Sites(self.coords[inside]), self._repeats is False, self._is_ordered)
+        return Grid(Sites(self.coords[inside]), self._has_repeats is False, self.is_ordered)
 
     def link(self, coarse: "Grid", window: Window) -> Link:
         """This grid as the input of `window`, and `coarse` as its output. Both must be free of repeats."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparsefuse import ops
 from sparsefuse.errors import InputError
-from sparsefuse.ops.dispatch import wide
+from sparsefuse.ops.dispatch import acc_dtype
 from sparsefuse.ops.keys import constant
 from sparsefuse.structures.points import Points
 
@@ -47,7 +47,7 @@ class PointSet:
         def build() -> ops.Neighborhood:
             if [size > 0 for size in centres.sizes] != [size > 0 for size in self.sizes]:
                 raise InputError(f"both levels must hold the same clouds, not sizes {self.sizes} and {centres.sizes}")
-            rows = self._search.query(centres.coord, centres.clouds.owner, k)
+            rows = self._search.query(centres.coord, centres.clouds.batch, k)
             own = None if density is None else self._cached(None, density, lambda: self._search.density(*density))
             return ops.neighborhood(self.coord, centres.coord, rows, own)
 
@@ -60,13 +60,13 @@ class PointSet:
     def _sample(self, count: int) -> "PointSet":
         sizes = [min(count, size) for size in self.sizes]
         out = PointSet(self.coord.new_empty((sum(sizes), 3)), sizes, is_sampled=True)
-        bounds, owner = out.clouds
-        rank = torch.arange(len(owner), device=owner.device) - bounds[owner]
+        ptr, batch = out.clouds
+        rank = torch.arange(len(batch), device=batch.device) - ptr[batch]
         if self._is_sampled:  # sampling a sample again would choose its points in the order that they already have
-            rows = self.clouds.bounds[owner] + rank
+            rows = self.clouds.ptr[batch] + rank
         else:
             # In float32 for features of any type, since one other choice would change all that follow it.
-            rows = ops.farthest_points(self.coord.float(), self.clouds, count)[owner, rank]
+            rows = ops.farthest_points(self.coord.float(), self.clouds, count)[batch, rank]
         torch.index_select(self.coord, 0, rows, out=out.coord)
         return out
 
@@ -90,9 +90,9 @@ class PointTensor:
     @classmethod
     def from_points(cls, points: Points) -> "PointTensor":
         """Each cloud is moved to the origin before its coordinates are rounded. This reads the clouds' sizes."""
-        clouds, coord = points.clouds, points.coord.detach().to(wide(points.coord))
-        coord = coord - ops.cloud_corners(coord, clouds)[0].index_select(0, clouds.owner)
-        return cls(points.feat, PointSet(coord.to(wide(points.feat)), clouds.bounds.diff().tolist()))
+        clouds, coord = points.clouds, points.coord.detach().to(acc_dtype(points.coord))
+        coord = coord - ops.cloud_corners(coord, clouds)[0].index_select(0, clouds.batch)
+        return cls(points.feat, PointSet(coord.to(acc_dtype(points.feat)), clouds.ptr.diff().tolist()))
 
     @property
     def clouds(self) -> ops.Segments:

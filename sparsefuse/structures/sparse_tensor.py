@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from sparsefuse import ops
-from sparsefuse.errors import InputError, require_positive
-from sparsefuse.ops.keys import Box, distinct
-from sparsefuse.ops.voxels import cube_cells
+from sparsefuse.errors import InputError
+from sparsefuse.ops.keys import Box
 from sparsefuse.structures.grid import Grid
 from sparsefuse.structures.points import Points
+from sparsefuse.structures.sites import Sites
 
 _MAX_DENSE = 1 << 33  # elements
 
@@ -27,7 +27,7 @@ class SparseTensor:
 
     def __init__(self, feat: Any, coords: Any) -> None:
         self.feat: Tensor = feat if isinstance(feat, Tensor) else torch.as_tensor(feat)
-        self.grid: Grid = coords if isinstance(coords, Grid) else Grid(ops.Sites(_checked(torch.as_tensor(coords))))
+        self.grid: Grid = coords if isinstance(coords, Grid) else Grid(Sites(_checked(torch.as_tensor(coords))))
         feat, coords = self.feat, self.grid.coords
         if feat.ndim != 2 or feat.shape[0] != coords.shape[0]:
             raise InputError(f"feat must be [{len(coords)}, C] to match coords, not {list(feat.shape)}")
@@ -51,22 +51,23 @@ class SparseTensor:
 
     def merged(self) -> "SparseTensor":
         """This tensor with one row for each site."""
-        return self if self.grid.merged() is None else self.ordered()[0]
+        return self.ordered()[0] if self.grid.has_repeats else self
 
     def ordered(self) -> "tuple[SparseTensor, Tensor | None]":
         """One row for each site, in (batch, x, y, z) order, and each old row's place [V] unless nothing has moved."""
-        if (ordered := self.grid.ordered()) is None:
+        if self.grid.is_ordered:
             return self, None
-        grid, rows = ordered
-        return SparseTensor(ops.scatter(self.feat, rows, len(grid.coords)), grid), rows
+        grid, inverse = self.grid.unique()
+        return SparseTensor(ops.scatter(self.feat, inverse, len(grid.coords)), grid), inverse
 
     @classmethod
     def from_points(
         cls, points: Points, voxel_size: float, reduce: str = "mean", scatter: str = "auto"
     ) -> "tuple[SparseTensor, Tensor]":
         """The points' features reduced over cubes counted from each cloud's lowest corner, and each point's row [N]."""
-        grid, rows, _ = cubes(points, voxel_size)
-        return cls(ops.scatter(points.feat, rows, len(grid.coords), reduce, scatter), grid), rows
+        voxels = ops.voxelize(points.coord, points.clouds, voxel_size)
+        feat = ops.scatter(points.feat, voxels.inverse, len(voxels.coords), reduce, scatter)
+        return cls(feat, Grid.from_voxels(voxels)), voxels.inverse
 
     def to_points(self, rows: Tensor) -> Tensor:
         """The features of each point's voxel: int64 [N] -> [N, C]."""
@@ -78,7 +79,7 @@ class SparseTensor:
         if dense.ndim != 5:
             raise InputError(f"a dense tensor must be [B, C, X, Y, Z], not {list(dense.shape)}")
         coords = (dense != 0).any(1).nonzero()
-        return cls(dense.movedim(1, -1)[coords.unbind(1)], Grid(ops.Sites(coords.int()), ordered=True))
+        return cls(dense.movedim(1, -1)[coords.unbind(1)], Grid(Sites(coords.int()), ordered=True))
 
     def to_dense(self, shape: Sequence[int] | None = None, origin: Sequence[int] = (0, 0, 0)) -> Tensor:
         """[B, C, X, Y, Z] with the site `origin` at index zero. `shape` is (B, X, Y, Z); by default the least."""
@@ -97,15 +98,6 @@ class SparseTensor:
 
     def __repr__(self) -> str:
         return f"SparseTensor({len(self.feat)} voxels, {self.feat.shape[1]} channels)"
-
-
-def cubes(points: Points, size: float) -> tuple[Grid, Tensor, Tensor]:
-    """The cubes that hold points, each point's cube, int64 [N], and its place in there from 0 to 1, float64 [N, 3]."""
-    require_positive(voxel_size=size)
-    cells, place = cube_cells(points.coord, points.clouds, size)
-    box = Box.around(cells)
-    coords, rows = distinct(cells, box)
-    return Grid(ops.Sites(coords.int() if max(box.shape) < 2**31 else coords, box), ordered=True), rows, place
 
 
 def _checked(coords: Tensor) -> Tensor:

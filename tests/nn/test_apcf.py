@@ -47,11 +47,14 @@ def by_cloud(pyramid, compute):
     feats = exact(*(level.feat for level in pyramid))
     on_voxels = isinstance(pyramid[0], sf.SparseTensor)
     sites = [level.coords.cpu() if on_voxels else level.sites.coord.double() for level in pyramid]
-    owners = [own[:, 0] if on_voxels else level.clouds.owner for own, level in zip(sites, pyramid, strict=True)]
-    results = [
-        compute(*([x[o == b] for x, o in zip(part, owners, strict=True)] for part in (feats, sites))) for b in (0, 1)
+    offset_to_batch = [
+        own[:, 0] if on_voxels else level.clouds.batch for own, level in zip(sites, pyramid, strict=True)
     ]
-    places = [owner.argsort(stable=True).argsort() for owner in owners]
+    results = [
+        compute(*([x[o == b] for x, o in zip(part, offset_to_batch, strict=True)] for part in (feats, sites)))
+        for b in (0, 1)
+    ]
+    places = [batch.argsort(stable=True).argsort() for batch in offset_to_batch]
     return [torch.cat(parts)[rows] for parts, rows in zip(zip(*results, strict=True), places, strict=False)], feats
 
 
@@ -96,8 +99,8 @@ def test_the_heads(kind):
     (expected,), feats = by_cloud(pyramid, lambda feats, sites: [oracle.segmentation_head(wide, feats, sites, spread)])
     same_gradients(head(pyramid), [level.feat for level in pyramid], expected, feats)
 
-    owners = [level.coords[:, 0] if on_voxels else level.clouds.owner for level in pyramid]
-    maxima = [torch.cat([pyramid[level].feat[owners[level] == b].amax(0) for level in (2, 3)]) for b in (0, 1)]
+    offset_to_batch = [level.coords[:, 0] if on_voxels else level.clouds.batch for level in pyramid]
+    maxima = [torch.cat([pyramid[level].feat[offset_to_batch[level] == b].amax(0) for level in (2, 3)]) for b in (0, 1)]
     close(PyramidClassificationHead(WIDTHS, ladder)(pyramid), torch.stack(maxima))
 
 

@@ -62,7 +62,7 @@ def test_channel_attention_alone():
 
 def test_fsm_on_devoxelized_features():
     layer, points = sf.nn.FSM(8), random_points([50, 20], channels=8)
-    voxel, rows = torch.randn(4, 8), points.clouds.owner * 2 + torch.randint(2, (70,))
+    voxel, rows = torch.randn(4, 8), points.clouds.batch * 2 + torch.randint(2, (70,))
     close(layer(points.feat, voxel[rows], points.clouds), layer(points.feat, voxel, points.clouds, rows))
     with pytest.raises(sf.InputError, match="4 rows of features for 70 points"):
         layer(points.feat, voxel, points.clouds)

@@ -52,7 +52,7 @@ def exercise(scale):
     feat = torch.randn(len(points), 32, requires_grad=True)
     ops.segment_gram(feat, None, points.clouds).sum().backward()
     coords = random_coords(len(points), 16) * 100  # searched for, not looked up
-    x = sf.SparseTensor(feat, sf.structures.Grid(ops.Sites(coords), distinct=True))
+    x = sf.SparseTensor(feat, sf.structures.Grid(sf.structures.Sites(coords), distinct=True))
     sf.nn.ResidualBlock(32, 32)(x).feat.sum().backward()
     with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
         sf.nn.SubmanifoldConv3d(32, 8, (5, 5, 7))(x)

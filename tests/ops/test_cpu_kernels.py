@@ -78,7 +78,7 @@ def test_tables_against_a_dictionary(window, height, apart, is_sorted):
     places = (coarse[:, 1:] * torch.tensor(window.stride) - torch.tensor(window.padding))[:, None] + offsets
     pairs = zip(coarse[:, 0].tolist(), places.tolist(), strict=True)
     expected = [[rows.get((batch, *place), -1) for place in own] for batch, own in pairs]
-    assert ops.Sites(fine).find(ops.Sites(coarse), window).tolist() == expected
+    assert sf.structures.Sites(fine).find(sf.structures.Sites(coarse), window).tolist() == expected
 
 
 @given(size=st.integers(0, 3000), bits=st.integers(0, 62), is_sorted=st.booleans())
@@ -111,7 +111,7 @@ def test_second_derivatives_are_right_or_refused():
         torch.arange(50) % 7,
         leaves(torch.float32, (50, 3), (27, 4, 3), (5, 4)),
     )
-    table = ops.NeighborTable(ops.Sites(coords).find(ops.Sites(coords), ops.Window.of(3)))
+    table = ops.NeighborTable(sf.structures.Sites(coords).find(sf.structures.Sites(coords), ops.Window.of(3)))
 
     def penalty(x, kernel, weight, convolve, linear, scatter):
         out = scatter(linear(convolve(x, kernel).tanh(), weight)).square().sum()
@@ -165,7 +165,7 @@ def test_a_nan_shows():
     x[25, 1] = torch.nan
     expected = [[False] * 3, [False, True, False]]
     assert ops.segment_max(x, clouds).isnan().tolist() == expected
-    assert ops.scatter(x, clouds.owner, 2, "max").isnan().tolist() == expected
+    assert ops.scatter(x, clouds.batch, 2, "max").isnan().tolist() == expected
     assert ops.linear(x, torch.ones(2, 3), relu=True).isnan().any(1).nonzero().tolist() == [[25]]
 
 

@@ -20,7 +20,7 @@ def leaves(device, dtype, *shapes):
 
 def voxel_rows(device):
     """Each cloud has three voxels of its own, and the last two of 14 are padding."""
-    return clouds(device).owner * 3 + torch.randint(3, (sum(SIZES),), device=device)
+    return clouds(device).batch * 3 + torch.randint(3, (sum(SIZES),), device=device)
 
 
 @pytest.mark.parametrize("gathered", [False, True])
@@ -39,7 +39,7 @@ def test_segment_mix(path, dtype, gathered):
     rows = voxel_rows(path) if gathered else None
     inputs = leaves(path, dtype, (188, 21), (14 if gathered else 188, 21), (4, 21))
     a, b, share = theirs = exact(*inputs)
-    share = share.sigmoid()[clouds("cpu").owner]
+    share = share.sigmoid()[clouds("cpu").batch]
     expected = share * a + (1 - share) * (b[rows.cpu()] if gathered else b)
     same_gradients(ops.segment_mix(*inputs, clouds(path), rows), inputs, expected, theirs)
 
@@ -73,7 +73,7 @@ def test_a_million_halves_are_summed_in_float32(device):
     x, whole = torch.full((10**6, 1), 300.0, dtype=torch.float16, device=device), clouds(device, [10**6])
     close(ops.segment_mean(x, whole), torch.tensor([[300.0]]), 1e-2)
     close(ops.segment_gram(x, None, whole), torch.tensor([[[90_000.0]]]), 1e-2)
-    close(ops.scatter(x, whole.owner, 1), torch.tensor([[300.0]]), 2e-2)
+    close(ops.scatter(x, whole.batch, 1), torch.tensor([[300.0]]), 2e-2)
 
 
 @pytest.mark.parametrize(("channels", "k"), [(3, 32), (70, 5)])
@@ -107,9 +107,9 @@ def test_batch_norm_counts_real_rows_only(path, dtype, real, added, relu):
     x, *residual = exact(*inputs)
     expected = theirs(x[:real]) + sum(term[:real] for term in residual)
     expected = F.pad(expected.relu() if relu else expected, (0, 0, 0, 300 - real))
-    used = None if real == 300 else torch.tensor([real], dtype=torch.int32, device=path)
+    num_valid = None if real == 300 else torch.tensor([real], dtype=torch.int32, device=path)
 
-    out = ops.batch_norm(inputs[0], ours, used, inputs[1] if added else None, relu)
+    out = ops.batch_norm(inputs[0], ours, num_valid, inputs[1] if added else None, relu)
 
     same_gradients(out, [*inputs, *ours.parameters()], expected, [x, *residual, *theirs.parameters()])
     close(ours.running_mean, theirs.running_mean)

@@ -22,10 +22,10 @@ def check_voxels(points, size):
         voxels.grid.sites.index.rows.cpu()[voxels.grid.sites.box.keys(cells)].long(), torch.arange(len(cells))
     )
     assert (voxels.grid.sites.index.rows >= 0).sum() == len(cells)
-    owner = geometry.clouds.owner.cpu()
-    assert torch.equal(cells[rows, 0], owner)
-    for cloud in owner.unique():
-        own = owner == cloud
+    batch = geometry.clouds.batch.cpu()
+    assert torch.equal(cells[rows, 0], batch)
+    for cloud in batch.unique():
+        own = batch == cloud
         xyz = points.coord.double().cpu()[own]
         xyz = xyz - xyz.amin(0)
         xyz = xyz / xyz.max().clamp(min=1e-30)
@@ -58,14 +58,14 @@ def check_neighbors(points, cloud, k, dilation):
     found = ops.NeighborSearch(geometry.unit.coord, geometry.clouds).query(
         queries.to(device), cloud.to(device), k, dilation
     )
-    xyz, owner = geometry.unit.coord.double().cpu(), geometry.clouds.owner.cpu()
+    xyz, batch = geometry.unit.coord.double().cpu(), geometry.clouds.batch.cpu()
     assert found.shape == (len(cloud), k)
     for query, number, rows in zip(queries, cloud, found.long().cpu(), strict=True):
-        distances = (xyz[owner == number] - query).norm(dim=1).sort().values
+        distances = (xyz[batch == number] - query).norm(dim=1).sort().values
         expected = distances[:: max(1, min(dilation, len(distances) // k))][:k]
         rows, padding = rows[: len(expected)], rows[len(expected) :]
         assert (padding == -1).all()
-        assert (owner[rows] == number).all()
+        assert (batch[rows] == number).all()
         assert len(rows.unique()) == len(rows)
         close((xyz[rows] - query).norm(dim=1), expected, 1e-6)
 

@@ -24,7 +24,7 @@ def test_farthest_points(path, monkeypatch):
         monkeypatch.setattr("sparsefuse.ops.kernels.sampling._STREAMED", 32)
     points = random_points([*SIZES, 100, 90, 128], device=path)
     rows = ops.farthest_points(points.coord, points.clouds, 12).cpu()
-    for own, start, cloud in zip(rows, points.clouds.bounds.tolist(), clouds_of(points), strict=False):
+    for own, start, cloud in zip(rows, points.clouds.ptr.tolist(), clouds_of(points), strict=False):
         expected = [start + row for row in farthest(cloud, 12)]
         assert own.tolist() == expected + [-1] * (12 - len(expected))
 

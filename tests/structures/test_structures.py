@@ -35,7 +35,7 @@ def test_bad_points(arguments, message):
 def test_points_from_arrays_keep_their_precision():
     points = sf.Points(np.full((4, 3), 5_400_000.125), np.zeros((4, 1)), np.array([1, 1, 4], np.int32))
     assert points.coord[0, 0].item() == 5_400_000.125
-    assert points.clouds.owner.tolist() == [0, 2, 2, 2]
+    assert points.clouds.batch.tolist() == [0, 2, 2, 2]
 
 
 @pytest.mark.parametrize(

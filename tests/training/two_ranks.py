@@ -39,7 +39,7 @@ def work(rank, meeting):
     for expected, (model, points, label) in zip(alone, work, strict=True):
         for module in model.modules():
             module.is_synchronized = True
-        own, shared = points.clouds.owner == rank, nn.parallel.DistributedDataParallel(model)
+        own, shared = points.clouds.batch == rank, nn.parallel.DistributedDataParallel(model)
         loss(shared(sf.Points(points.coord[own], points.feat[own])), label[own]).backward()
         for (name, ours), theirs in zip(model.named_parameters(), expected.parameters(), strict=True):
             close(ours.grad, theirs.grad, 1e-6, name)

@@ -25,10 +25,10 @@ class Buckets(NamedTuple):
     size: int
 
 
-def bucketed(coord: Tensor | np.ndarray, bounds: np.ndarray) -> Buckets:
+def bucketed(coord: Tensor | np.ndarray, ptr: np.ndarray) -> Buckets:
     """Of float32 [N, 3] in clouds."""
-    counts, keys = np.diff(bounds), torch.empty(len(coord), dtype=torch.int64, device="cpu")
-    _morton_kernel[len(counts), 1](keys, coord, bounds, _SPREAD)
+    counts, keys = np.diff(ptr), torch.empty(len(coord), dtype=torch.int64, device="cpu")
+    _morton_kernel[len(counts), 1](keys, coord, ptr, _SPREAD)
     order = sort_keys(keys, 3 * _BITS + (len(counts) - 1).bit_length())[1]
     size = 32 * max(
         1, int(counts.max() ** 0.5) // 96
@@ -42,7 +42,7 @@ def bucketed(coord: Tensor | np.ndarray, bounds: np.ndarray) -> Buckets:
         firsts,
         size,
     )
-    _fill_kernel[len(counts), 1](*out, coord, order, bounds)
+    _fill_kernel[len(counts), 1](*out, coord, order, ptr)
     return out
 
 
@@ -71,8 +71,8 @@ def to_boxes(boxes, first, x, y, z):
 
 
 @Kernel
-def _morton_kernel(task, keys, coord, bounds, spread):
-    start, end, reach = bounds[task.number], bounds[task.number + 1], np.float32(1e-30)
+def _morton_kernel(task, keys, coord, ptr, spread):
+    start, end, reach = ptr[task.number], ptr[task.number + 1], np.float32(1e-30)
     for row in range(start, end):
         x, y, z = coord[row, 0] - coord[start, 0], coord[row, 1] - coord[start, 1], coord[row, 2] - coord[start, 2]
         reach = max(reach, max(abs(x), abs(y), abs(z)))
@@ -86,8 +86,8 @@ def _morton_kernel(task, keys, coord, bounds, spread):
 
 
 @Kernel
-def _fill_kernel(task, points, rows, boxes, firsts, size, coord, order, bounds):
-    start, end, bucket = bounds[task.number], bounds[task.number + 1], firsts[task.number]
+def _fill_kernel(task, points, rows, boxes, firsts, size, coord, order, ptr):
+    start, end, bucket = ptr[task.number], ptr[task.number + 1], firsts[task.number]
     for first in range(start, end, size):
         for axis in range(3):
             low, high = np.float32(np.inf), np.float32(-np.inf)

@@ -9,16 +9,16 @@ from sparsefuse.ops.cpu.outer import outer_sums
 from sparsefuse.ops.segments import sizes
 
 
-def cloud_gram(out: Tensor, x: Tensor, y: Tensor, bounds: Tensor, mean: bool) -> None:
-    check_clouds(bounds, len(x))
-    check_clouds(bounds, len(y))
-    outer_sums(out, x, y, bounds)
+def cloud_gram(out: Tensor, x: Tensor, y: Tensor, ptr: Tensor, mean: bool) -> None:
+    check_clouds(ptr, len(x))
+    check_clouds(ptr, len(y))
+    outer_sums(out, x, y, ptr)
     if mean:
-        out.div_(sizes(bounds)[:, None, None])
+        out.div_(sizes(ptr)[:, None, None])
 
 
-def cloud_linear(out: Tensor, x: Tensor, weight: Tensor, bounds: Tensor, mean: bool) -> None:
-    check_clouds(bounds, len(x))
-    if len(weight) != len(bounds) - 1:
-        raise InputError(f"{len(bounds) - 1} clouds need as many weights, not {len(weight)}")
-    multiply(out, x, weight / sizes(bounds)[:, None, None] if mean else weight, bounds=bounds)
+def cloud_linear(out: Tensor, x: Tensor, weight: Tensor, ptr: Tensor, mean: bool) -> None:
+    check_clouds(ptr, len(x))
+    if len(weight) != len(ptr) - 1:
+        raise InputError(f"{len(ptr) - 1} clouds need as many weights, not {len(weight)}")
+    multiply(out, x, weight / sizes(ptr)[:, None, None] if mean else weight, ptr=ptr)

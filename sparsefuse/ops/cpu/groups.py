@@ -26,9 +26,9 @@ def check_rows(rows: Tensor, size: int, least: int = 0) -> None:
             raise InputError(f"rows must lie from {least} to {size - 1}, and these run from {low} to {high}")
 
 
-def check_clouds(bounds: Tensor, rows: int) -> None:
+def check_clouds(ptr: Tensor, rows: int) -> None:
     """The same for the clouds' bounds."""
-    ends = bounds.tolist()
+    ends = ptr.tolist()
     if ends[0] != 0 or ends[-1] != rows or ends != sorted(ends):
         raise InputError(f"the clouds' bounds must rise from 0 to the {rows} rows that there are, not to {ends[-1]}")
 

@@ -12,13 +12,13 @@ _BUCKETS = 4  # in a task
 
 
 def density(
-    out: Tensor, coord: Tensor, _order: Tensor, _owner: Tensor, bounds: Tensor, radius: float, variance: float
+    out: Tensor, coord: Tensor, _order: Tensor, _owner: Tensor, ptr: Tensor, radius: float, variance: float
 ) -> None:
-    check_clouds(bounds, len(coord))
-    buckets = bucketed(coord.float(), bounds.numpy())
-    clouds = np.arange(len(bounds) - 1).repeat(np.diff(buckets.firsts))
+    check_clouds(ptr, len(coord))
+    buckets = bucketed(coord.float(), ptr.numpy())
+    clouds = np.arange(len(ptr) - 1).repeat(np.diff(buckets.firsts))
     _density_kernel[len(clouds), _BUCKETS](
-        out, *buckets, clouds, bounds, np.float32(radius * radius), np.float32(-0.5 / variance),
+        out, *buckets, clouds, ptr, np.float32(radius * radius), np.float32(-0.5 / variance),
         scratch(7, len(clouds) + LANES), np.arange(LANES, dtype=np.float32),
     )  # fmt: skip
 
@@ -44,11 +44,11 @@ def _list_near(near, boxes, own, low, high, limit):
 
 
 @Kernel
-def _density_kernel(task, out, points, rows, boxes, firsts, size, clouds, bounds, limit, rate, near, lanes):
+def _density_kernel(task, out, points, rows, boxes, firsts, size, clouds, ptr, limit, rate, near, lanes):
     near = near[task.thread]
     for bucket in range(task.start, task.stop):
         cloud = clouds[bucket]
-        low, end = firsts[cloud], firsts[cloud] * size + bounds[cloud + 1] - bounds[cloud]
+        low, end = firsts[cloud], firsts[cloud] * size + ptr[cloud + 1] - ptr[cloud]
         count = _list_near(near, boxes, bucket, low, firsts[cloud + 1], limit)
         for place in range(bucket * size, min(end, (bucket + 1) * size)):
             x, y, z, total = points[0, place], points[1, place], points[2, place], splat(0)

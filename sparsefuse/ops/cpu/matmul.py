@@ -33,12 +33,12 @@ _ENOUGH_TILES = 8  # for each thread. With fewer, each panel of a tile is a task
 
 
 def multiply(
-    out: Tensor, x: Tensor, weight: Tensor, *, table: Tensor | None = None, bounds: Tensor | None = None,
+    out: Tensor, x: Tensor, weight: Tensor, *, table: Tensor | None = None, ptr: Tensor | None = None,
     mirrored: bool = False, bias: Tensor | None = None, residual: Tensor | None = None, relu: bool = False,
 ) -> None:  # fmt: skip
     """`out[v] = Σ_k weight[k]·x[table[v, k]]`, and then the epilogue: [V_in, C], [K, D, C] -> [V_out, D].
 
-    Without a table, `weight[k]` serves the rows from `bounds[k]` to `bounds[k + 1]`, by default all of them.
+    Without a table, `weight[k]` serves the rows from `ptr[k]` to `ptr[k + 1]`, by default all of them.
     `mirrored` reads the weights from last to first.
     """
     (offsets, d, c), rows = weight.shape, out.shape[0]
@@ -56,7 +56,7 @@ def multiply(
     indices = or_empty(None, 2, torch.int32) if table is None else as_array(table.int())
     _multiply_kernel[items, grain](
         out, words, packed(pack, weight, in_pairs, mirrored), edges, indices, indices.view(np.float32),
-        np.array([0, rows]) if bounds is None else bounds, or_empty(bias, 1, torch.float32),
+        np.array([0, rows]) if ptr is None else ptr, or_empty(bias, 1, torch.float32),
         or_empty(residual, 2, out.dtype), relu, tile, strays := np.zeros(1, bool),
     )  # fmt: skip
     if strays[0]:
@@ -87,10 +87,10 @@ def _transpose_table(columns, table_bits, first, rows, first_offset):
 
 
 @Kernel
-def _multiply_kernel(task, out, x, weights, edges, table, table_bits, bounds, bias, residual, has_relu, tile, strays):
+def _multiply_kernel(task, out, x, weights, edges, table, table_bits, ptr, bias, residual, has_relu, tile, strays):
     """An item is one panel of one tile. For each offset it lists the tile's pairs, and multiplies only those."""
     words, panels, sums = x.shape[1], len(edges) - 1, on_stack(_SUMS, np.float32)
-    offsets, steps = table.shape[1] if len(table) else len(bounds) - 1, max(1, (words + _DEPTH - 1) // _DEPTH)
+    offsets, steps = table.shape[1] if len(table) else len(ptr) - 1, max(1, (words + _DEPTH - 1) // _DEPTH)
     sources, targets, ahead = on_stack(_PAIRS, np.int64), on_stack(_PAIRS, np.int64), on_stack(AHEAD, np.int64)
     columns = on_stack(_COLUMNS, np.float32)
     for item in range(task.start, task.stop):
@@ -126,7 +126,7 @@ def _multiply_kernel(task, out, x, weights, edges, table, table_bits, bounds, bi
                     inputs = at(columns, (top + k % LANES) * LANES)
                     count = append_pairs(sources, targets, count, inputs, words, top * width, width)
             else:
-                for row in range(max(first, bounds[k]), min(first + rows, bounds[k + 1])):
+                for row in range(max(first, ptr[k]), min(first + rows, ptr[k + 1])):
                     sources[count], targets[count] = row * words, (row - first) * width
                     count += 1
             for step in range(steps if count else 0):

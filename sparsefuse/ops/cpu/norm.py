@@ -10,16 +10,16 @@ from sparsefuse.ops.dispatch import cdiv
 
 
 def batch_norm(
-    out: tuple[Tensor, ...], x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, used: Tensor | None,
+    out: tuple[Tensor, ...], x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, num_valid: Tensor | None,
     running_mean: Tensor, running_var: Tensor, momentum: float, eps: float, relu: bool,
 ) -> None:  # fmt: skip
-    (normal, mean, rstd), real = out, _real(x, used)
+    (normal, mean, rstd), real = out, _real(x, num_valid)
     _moments_kernel[by_rows(real)](parts := _partial_sums(real), real)
     _statistics_kernel.serial(mean, rstd, variance := torch.empty_like(mean), parts, real, float(eps))
     if real.shape[0] > 1:
         running_mean.lerp_(mean.to(running_mean.dtype), momentum)
         running_var.lerp_(variance.to(running_var.dtype), momentum)
-    normalize(_real(normal, used, clear=True), real, weight, bias, residual, mean, rstd, relu)
+    normalize(_real(normal, num_valid, clear=True), real, weight, bias, residual, mean, rstd, relu)
 
 
 def normalize(
@@ -37,19 +37,19 @@ def normalize(
 
 def batch_norm_backward(
     out: tuple[Tensor, ...], grad: Tensor, x: Tensor, relu: bool, weight: Tensor, bias: Tensor,
-    used: Tensor | None, mean: Tensor, rstd: Tensor, is_frozen: bool,
+    num_valid: Tensor | None, mean: Tensor, rstd: Tensor, is_frozen: bool,
 ) -> None:  # fmt: skip
-    (grad_x, grad_weight, grad_bias), real = out, _real(x, used)
+    (grad_x, grad_weight, grad_bias), real = out, _real(x, num_valid)
     inputs = as_array(grad), as_array(real), _affine(weight, bias, mean, rstd), relu
     _gradient_sums_kernel[by_rows(real)](parts := _partial_sums(real), *inputs)
     share = 0.0 if is_frozen else 1 / max(1, real.shape[0])
     _totals_kernel.serial(grad_weight, grad_bias, parts, rstd, share)
-    _input_gradient_kernel[by_rows(real)](_real(grad_x, used, clear=True), parts, *inputs)
+    _input_gradient_kernel[by_rows(real)](_real(grad_x, num_valid, clear=True), parts, *inputs)
 
 
-def _real(x: Tensor, used: Tensor | None, clear: bool = False) -> Tensor:
+def _real(x: Tensor, num_valid: Tensor | None, clear: bool = False) -> Tensor:
     """`x` without its padding rows, which `clear` fills with zeros."""
-    if used is None or (rows := int(used)) == len(x):
+    if num_valid is None or (rows := int(num_valid)) == len(x):
         return x
     if clear:
         x[rows:] = 0

@@ -9,11 +9,11 @@ from sparsefuse.ops.cpu.runtime import Kernel, helper
 from sparsefuse.ops.cpu.simd import LANES, lane_bits, lane_max, load, lowest_bit, splat, store, where
 
 
-def farthest(out: Tensor, coord: Tensor, bounds: Tensor, _count: int) -> None:
-    check_clouds(bounds, len(coord))
-    buckets = bucketed(coord, bounds.numpy())
+def farthest(out: Tensor, coord: Tensor, ptr: Tensor, _count: int) -> None:
+    check_clouds(ptr, len(coord))
+    buckets = bucketed(coord, ptr.numpy())
     nearest, largest = np.full(len(buckets.rows), -1, np.float32), np.full(buckets.firsts[-1], -1, np.float32)
-    _sample_kernel[len(out), 1](out.fill_(-1), nearest, largest, *buckets, bounds)
+    _sample_kernel[len(out), 1](out.fill_(-1), nearest, largest, *buckets, ptr)
 
 
 @helper
@@ -46,9 +46,9 @@ def _lowest_row_at(distance, nearest, largest, rows, low, high, size):
 
 
 @Kernel
-def _sample_kernel(task, out, nearest, largest, points, rows, boxes, firsts, size, bounds):
+def _sample_kernel(task, out, nearest, largest, points, rows, boxes, firsts, size, ptr):
     """`nearest` is each point's squared distance to the sample, or -1 once it is taken. `largest` is each bucket's."""
-    low, high, count = firsts[task.number], firsts[task.number + 1], bounds[task.number + 1] - bounds[task.number]
+    low, high, count = firsts[task.number], firsts[task.number + 1], ptr[task.number + 1] - ptr[task.number]
     distance, end = np.float32(np.inf), low + (count + size - 1) // size
     for place in range(low * size, low * size + count):
         nearest[place] = distance

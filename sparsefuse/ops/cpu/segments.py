@@ -13,47 +13,47 @@ from sparsefuse.ops.segments import sizes
 _PARTS, _LEAST_ROWS = 32, 512
 
 
-def owners(out: Tensor, offset: Tensor, _rows: int) -> None:
+def offset_to_batch(out: Tensor, offset: Tensor, _rows: int) -> None:
     _owners_kernel.serial(out, offset)
 
 
-def cloud_mean(out: Tensor, x: Tensor, rows: Tensor | None, bounds: Tensor) -> None:
+def cloud_mean(out: Tensor, x: Tensor, rows: Tensor | None, ptr: Tensor) -> None:
     parts = _partial_sums(out)
-    _sum_kernel[len(parts), 1](parts, x, _sources(rows, x, bounds), bounds)
-    torch.div(_totals(parts)[:, : x.shape[1]], sizes(bounds)[:, None], out=out)
+    _sum_kernel[len(parts), 1](parts, x, _sources(rows, x, ptr), ptr)
+    torch.div(_totals(parts)[:, : x.shape[1]], sizes(ptr)[:, None], out=out)
 
 
-def cloud_argmax(out: Tensor, x: Tensor, bounds: Tensor) -> None:
-    check_clouds(bounds, len(x))
-    _argmax_kernel[len(out), 1](out.zero_(), torch.full(out.shape, -torch.inf, dtype=torch.float32), x, bounds)
+def cloud_argmax(out: Tensor, x: Tensor, ptr: Tensor) -> None:
+    check_clouds(ptr, len(x))
+    _argmax_kernel[len(out), 1](out.zero_(), torch.full(out.shape, -torch.inf, dtype=torch.float32), x, ptr)
 
 
-def mix(out: Tensor, a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor) -> None:
-    if share.shape != (len(bounds) - 1, a.shape[1]) or (b is not None and b.shape[1] != a.shape[1]):
+def mix(out: Tensor, a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, ptr: Tensor) -> None:
+    if share.shape != (len(ptr) - 1, a.shape[1]) or (b is not None and b.shape[1] != a.shape[1]):
         raise InputError(f"features of shape {list(a.shape)} do not fit what they are mixed with or by")
-    sources = _sources(rows, a if b is None else b, bounds)
-    check_clouds(bounds, len(a))
-    _mix_kernel[len(share) * _PARTS, 1](out, a, or_empty(b, 2, a.dtype), share, sources, bounds)
+    sources = _sources(rows, a if b is None else b, ptr)
+    check_clouds(ptr, len(a))
+    _mix_kernel[len(share) * _PARTS, 1](out, a, or_empty(b, 2, a.dtype), share, sources, ptr)
 
 
 def mix_backward(
     out: tuple[Tensor, ...], grad: Tensor, mixed: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None,
-    bounds: Tensor,
+    ptr: Tensor,
 ) -> None:  # fmt: skip
     (grad_a, grad_b, moment), parts = out, _partial_sums(share)
     for_b = grad_b if rows is None else torch.empty_like(grad)
     _mix_backward_kernel[len(parts), 1](
         grad_a, or_empty(None if b is None else for_b, 2, grad.dtype), parts, grad, mixed, or_empty(b, 2, grad.dtype),
-        share, or_empty(rows, 1, torch.int64), bounds,
+        share, or_empty(rows, 1, torch.int64), ptr,
     )  # fmt: skip
     moment.copy_(_totals(parts)[:, : grad.shape[1]])
     if rows is not None:
         reduce_groups(grad_b, for_b, group(rows, len(grad_b)))
 
 
-def _sources(rows: Tensor | None, x: Tensor, bounds: Tensor) -> Tensor | np.ndarray:
+def _sources(rows: Tensor | None, x: Tensor, ptr: Tensor) -> Tensor | np.ndarray:
     """`rows` as a kernel takes them, once it is sure that the clouds read only rows of `x`."""
-    check_clouds(bounds, len(x if rows is None else rows))
+    check_clouds(ptr, len(x if rows is None else rows))
     if rows is not None:
         check_rows(rows, len(x))
     return or_empty(rows, 1, torch.int64)
@@ -68,27 +68,27 @@ def _totals(parts: np.ndarray) -> Tensor:
 
 
 @helper
-def _part(task, bounds):
+def _part(task, ptr):
     """The task's cloud, its first row and the one after its last."""
     cloud = task.number // _PARTS
-    size = max(_LEAST_ROWS, (bounds[cloud + 1] - bounds[cloud] + _PARTS - 1) // _PARTS)
-    start = bounds[cloud] + task.number % _PARTS * size
-    return cloud, start, min(start + size, bounds[cloud + 1])
+    size = max(_LEAST_ROWS, (ptr[cloud + 1] - ptr[cloud] + _PARTS - 1) // _PARTS)
+    start = ptr[cloud] + task.number % _PARTS * size
+    return cloud, start, min(start + size, ptr[cloud + 1])
 
 
 @Kernel
 def _owners_kernel(task, out, offset):
-    start, owner = 0, at(out, 0)
+    start, batch = 0, at(out, 0)
     for cloud in range(len(offset) + 1):
         end = min(offset[cloud], len(out)) if cloud < len(offset) else len(out)
         for row in range(start, end):
-            owner[row] = cloud
+            batch[row] = cloud
         start = max(start, end)
 
 
 @Kernel
-def _sum_kernel(task, parts, x, rows, bounds):
-    _, start, stop = _part(task, bounds)
+def _sum_kernel(task, parts, x, rows, ptr):
+    _, start, stop = _part(task, ptr)
     for row in range(start, stop):
         source = rows[row] if len(rows) else row
         for column in range(0, x.shape[1], LANES):
@@ -96,13 +96,13 @@ def _sum_kernel(task, parts, x, rows, bounds):
 
 
 @Kernel
-def _argmax_kernel(task, out, best, x, bounds):
+def _argmax_kernel(task, out, best, x, ptr):
     """One pass finds the maxima, and another the first row that holds each. A NaN wins, so that it shows."""
     cloud, width = task.number, x.shape[1]
-    for row in range(bounds[cloud], bounds[cloud + 1]):
+    for row in range(ptr[cloud], ptr[cloud + 1]):
         for column in range(0, width, LANES):
             store(best, cloud, column, maximum(load(best, cloud, column), load(x, row, column)))
-    for row in range(bounds[cloud + 1] - 1, bounds[cloud] - 1, -1):
+    for row in range(ptr[cloud + 1] - 1, ptr[cloud] - 1, -1):
         for column in range(0, width, LANES):
             value = load(x, row, column)
             wins = lane_bits(value == load(best, cloud, column)) | ~lane_bits(value == value) & (1 << LANES) - 1
@@ -113,8 +113,8 @@ def _argmax_kernel(task, out, best, x, bounds):
 
 
 @Kernel
-def _mix_kernel(task, out, a, b, share, rows, bounds):
-    cloud, start, stop = _part(task, bounds)
+def _mix_kernel(task, out, a, b, share, rows, ptr):
+    cloud, start, stop = _part(task, ptr)
     for row in range(start, stop):
         source = rows[row] if len(rows) else row
         for column in range(0, a.shape[1], LANES):
@@ -124,9 +124,9 @@ def _mix_kernel(task, out, a, b, share, rows, bounds):
 
 
 @Kernel
-def _mix_backward_kernel(task, grad_a, grad_b, parts, grad, mixed, b, share, rows, bounds):
+def _mix_backward_kernel(task, grad_a, grad_b, parts, grad, mixed, b, share, rows, ptr):
     """`grad_b` gets a row for each of `a`'s."""
-    cloud, start, stop = _part(task, bounds)
+    cloud, start, stop = _part(task, ptr)
     for row in range(start, stop):
         source = rows[row] if len(rows) else row
         for column in range(0, grad.shape[1], LANES):

@@ -17,10 +17,10 @@ _SITES = 5 * _ROWS  # for each of them its key, its place in the table, and its 
 
 
 def find_rows(
-    out: Tensor, coords: Tensor, used: Tensor | None, rows: Tensor, keys: Tensor | None, order: Tensor | None,
+    out: Tensor, coords: Tensor, num_valid: Tensor | None, rows: Tensor, keys: Tensor | None, order: Tensor | None,
     first: list[int], shape: list[int], window: list[int],
 ) -> None:  # fmt: skip
-    real = len(coords) if used is None else int(used)
+    real = len(coords) if num_valid is None else int(num_valid)
     if real < len(coords):
         out[real:] = -1
     offsets, run = _runs(*window[:3], *window[6:])
@@ -136,7 +136,7 @@ def _repeats_kernel(task, found, keys, rows):
 
 @Kernel
 def _lookup_kernel(task, table, coords, rows, geometry, offsets, run):
-    """`geometry` holds the first output's corner, the box's shape and the stride. `rows` has one entry for each cell."""
+    """`geometry` holds the first output's corner, the box's shape and the stride. `rows` has an entry for each cell."""
     nx, ny, nz, runs = geometry[1, 1], geometry[1, 2], geometry[1, 3], len(offsets)
     span_x, span_y, span_z = offsets[runs - 1, 0], offsets[runs - 1, 1], offsets[runs - 1, 2] + len(run) - 1
     for row in range(task.start, task.stop):

@@ -11,25 +11,25 @@ from sparsefuse.ops.voxels import FLAT, NUDGE
 _POINTS = 4096  # in a task
 
 
-def corners(out: Tensor, _: Tensor, coord: Tensor, bounds: Tensor) -> None:
-    check_clouds(bounds, len(coord))
-    _corners_kernel[len(bounds) - 1, 1](out, coord, bounds)
+def corners(out: Tensor, _: Tensor, coord: Tensor, ptr: Tensor) -> None:
+    check_clouds(ptr, len(coord))
+    _corners_kernel[len(ptr) - 1, 1](out, coord, ptr)
 
 
-def cube_cells(out: tuple[Tensor, Tensor], _: Tensor, coord: Tensor, low: Tensor, owner: Tensor, size: float) -> None:
-    _cubes_kernel[len(coord), _POINTS](*out, coord, low, owner, float(size), NUDGE, 2.0 * MAX_COORDINATE)
+def cube_cells(out: tuple[Tensor, Tensor], _: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float) -> None:
+    _cubes_kernel[len(coord), _POINTS](*out, coord, low, batch, float(size), NUDGE, 2.0 * MAX_COORDINATE)
 
 
-def occupied_cells(out: tuple[Tensor, ...], unit: Tensor, extent: Tensor, owner: Tensor, size: int) -> None:
-    rows, coords, centres, lookup, used = out
+def occupied_cells(out: tuple[Tensor, ...], unit: Tensor, extent: Tensor, batch: Tensor, size: int) -> None:
+    rows, coords, centres, lookup, num_valid = out
     _cells_kernel.serial(
-        rows, coords, centres, lookup.view(-1).fill_(-1), used, unit, extent, owner, size, np.float32(FLAT)
+        rows, coords, centres, lookup.view(-1).fill_(-1), num_valid, unit, extent, batch, size, np.float32(FLAT)
     )
 
 
 @Kernel
-def _corners_kernel(task, out, coord, bounds):
-    start, end = bounds[task.number], bounds[task.number + 1]
+def _corners_kernel(task, out, coord, ptr):
+    start, end = ptr[task.number], ptr[task.number + 1]
     for axis in range(3):
         out[0, task.number, axis] = out[1, task.number, axis] = 0
         if end > start:
@@ -40,9 +40,9 @@ def _corners_kernel(task, out, coord, bounds):
 
 
 @Kernel
-def _cubes_kernel(task, cells, within, coord, low, owner, size, nudge, limit):
+def _cubes_kernel(task, cells, within, coord, low, batch, size, nudge, limit):
     for row in range(task.start, task.stop):
-        cells[row, 0] = cloud = owner[row]
+        cells[row, 0] = cloud = batch[row]
         for axis in range(3):
             place = min((np.float64(coord[row, axis]) - low[cloud, axis]) / size + nudge, limit)
             cells[row, 1 + axis] = cell = int(place)
@@ -50,10 +50,10 @@ def _cubes_kernel(task, cells, within, coord, low, owner, size, nudge, limit):
 
 
 @Kernel
-def _cells_kernel(task, rows, coords, centres, lookup, used, unit, extent, owner, size, flat):
+def _cells_kernel(task, rows, coords, centres, lookup, num_valid, unit, extent, batch, size, flat):
     across = np.float32(size)
     for row in range(len(rows)):
-        key = cloud = owner[row]
+        key = cloud = batch[row]
         for axis in range(3):
             step = np.float32(1) if extent[cloud, axis] < flat else extent[cloud, axis] / across
             key = key * size + max(0, min(int(unit[row, axis] / step), size - 1))
@@ -73,4 +73,4 @@ def _cells_kernel(task, rows, coords, centres, lookup, used, unit, extent, owner
         coords[row, 0] = -1
         for axis in range(3):
             coords[row, 1 + axis], centres[row, axis] = -1, 0
-    used[0] = real
+    num_valid[0] = real

@@ -81,14 +81,14 @@ def store_row(pointer, row, columns, WIDTH: tl.constexpr, values):
 
 
 @triton.jit
-def cloud_rows(bounds, cloud):
+def cloud_rows(ptr, cloud):
     """The first row of a cloud and the one after its last."""
-    return tl.load(bounds + cloud).to(tl.int32), tl.load(bounds + cloud + 1).to(tl.int32)
+    return tl.load(ptr + cloud).to(tl.int32), tl.load(ptr + cloud + 1).to(tl.int32)
 
 
 @triton.jit
-def real_rows(used, rows):
+def real_rows(num_valid, rows):
     """How many of `rows` are not padding."""
-    if used is not None:
-        rows = tl.load(used)
+    if num_valid is not None:
+        rows = tl.load(num_valid)
     return rows

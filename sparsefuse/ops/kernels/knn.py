@@ -20,31 +20,31 @@ _BLOCK = 256
 _FAR = tl.constexpr(0x7F800000)  # the bits of +infinity
 
 
-def spatial_order(out: Tensor, coord: Tensor, owner: Tensor, bounds: Tensor, unit: bool) -> None:
-    coord = coord if unit else normalize(coord, Segments(bounds, owner)).coord
-    keys = torch.empty_like(owner, dtype=torch.int32)  # half the passes of an int64 radix sort
-    bits = min(10, (31 - (len(bounds) - 1).bit_length()) // 3)
-    _morton_kernel[(cdiv(len(coord), _BLOCK),)](keys, coord, owner, len(coord), bits, _BLOCK)
+def spatial_order(out: Tensor, coord: Tensor, batch: Tensor, ptr: Tensor, unit: bool) -> None:
+    coord = coord if unit else normalize(coord, Segments(ptr, batch)).coord
+    keys = torch.empty_like(batch, dtype=torch.int32)  # half the passes of an int64 radix sort
+    bits = min(10, (31 - (len(ptr) - 1).bit_length()) // 3)
+    _morton_kernel[(cdiv(len(coord), _BLOCK),)](keys, coord, batch, len(coord), bits, _BLOCK)
     torch.sort(keys, stable=True, out=(torch.empty_like(keys), out))
 
 
 def nearest(
-    out: Tensor, centres: Tensor, cloud: Tensor, coord: Tensor, order: Tensor, bounds: Tensor, k: int, dilation: int
+    out: Tensor, centres: Tensor, cloud: Tensor, coord: Tensor, order: Tensor, ptr: Tensor, k: int, dilation: int
 ) -> None:
     size = max(32, power_of_two(k * dilation))
     points, boxes = _tiles(coord, order, size)
     _search_kernel[(len(centres),)](
-        out, centres, cloud, points, boxes, bounds, len(points), k, dilation, size, size.bit_length() - 1,
+        out, centres, cloud, points, boxes, ptr, len(points), k, dilation, size, size.bit_length() - 1,
         BOXES=256 if size == 32 else 128, num_warps=max(1, size // 128),
     )  # fmt: skip
 
 
 def density(
-    out: Tensor, coord: Tensor, order: Tensor, owner: Tensor, bounds: Tensor, radius: float, variance: float
+    out: Tensor, coord: Tensor, order: Tensor, batch: Tensor, ptr: Tensor, radius: float, variance: float
 ) -> None:
     points, boxes = _tiles(coord, order, 32)
     _density_kernel[(len(points),)](
-        out, points, boxes, owner, bounds, len(coord), radius**2, -0.5 / variance, SIZE=32, BOXES=128, num_warps=2
+        out, points, boxes, batch, ptr, len(coord), radius**2, -0.5 / variance, SIZE=32, BOXES=128, num_warps=2
     )
 
 
@@ -56,7 +56,7 @@ def _tiles(coord: Tensor, order: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit(do_not_specialize=["points", "bits"])
-def _morton_kernel(keys, coord, owner, points, bits, BLOCK: tl.constexpr):
+def _morton_kernel(keys, coord, batch, points, bits, BLOCK: tl.constexpr):
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     key = tl.zeros((BLOCK,), tl.int32)
     for axis in tl.static_range(3):
@@ -64,7 +64,7 @@ def _morton_kernel(keys, coord, owner, points, bits, BLOCK: tl.constexpr):
         cell = tl.minimum(tl.maximum(place * 1024, 0.0), 1023.0).to(tl.int32)
         for bit in tl.static_range(10):
             key |= ((cell >> bit) & 1) << (3 * bit + axis)
-    cloud = tl.load(owner + rows, mask=rows < points, other=0).to(tl.int32)
+    cloud = tl.load(batch + rows, mask=rows < points, other=0).to(tl.int32)
     tl.store(keys + rows, (cloud << (3 * bits)) | (key >> (30 - 3 * bits)), mask=rows < points)
 
 
@@ -119,12 +119,12 @@ def _gap(boxes, tiles, tile, ok, axis: tl.constexpr, first, last):
 
 @triton.jit(do_not_specialize=["tiles"])
 def _search_kernel(
-    out, centres, clouds, points, boxes, bounds, tiles,
+    out, centres, clouds, points, boxes, ptr, tiles,
     K: tl.constexpr, DILATION: tl.constexpr, SIZE: tl.constexpr, LOG: tl.constexpr, BOXES: tl.constexpr,
 ):  # fmt: skip
     query, lanes, slots = tl.program_id(0).to(tl.int64), tl.arange(0, SIZE), tl.arange(0, BOXES)
     cloud = tl.load(clouds + query)
-    start, end = cloud_rows(bounds, tl.maximum(cloud, 0))
+    start, end = cloud_rows(ptr, tl.maximum(cloud, 0))
     end = tl.where(cloud >= 0, end, start)
     stride = tl.maximum(tl.minimum((end - start) // K, DILATION), 1)
     x, y, z = tl.load(centres + query * 3), tl.load(centres + query * 3 + 1), tl.load(centres + query * 3 + 2)
@@ -160,12 +160,12 @@ def _search_kernel(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _density_kernel(out, points, boxes, owner, bounds, count, reach, falloff, SIZE: tl.constexpr, BOXES: tl.constexpr):
+def _density_kernel(out, points, boxes, batch, ptr, count, reach, falloff, SIZE: tl.constexpr, BOXES: tl.constexpr):
     """`reach` is the squared radius. Sorting keeps clouds in place, so a tile's lanes have their rows' clouds."""
     mine, tiles, lanes, slots = tl.program_id(0), tl.num_programs(0), tl.arange(0, SIZE), tl.arange(0, BOXES)
     own = points + mine.to(tl.int64) * 4 * SIZE + lanes
     x, y, z = tl.load(own), tl.load(own + SIZE), tl.load(own + 2 * SIZE)
-    start, end = cloud_rows(bounds, tl.load(owner + tl.minimum(mine * SIZE + lanes, count - 1)))
+    start, end = cloud_rows(ptr, tl.load(batch + tl.minimum(mine * SIZE + lanes, count - 1)))
     total = tl.zeros((SIZE, SIZE), tl.float32)
     last = tl.cdiv(tl.max(end, 0), SIZE)
     for first in range(tl.min(start, 0) // SIZE, last, BOXES):

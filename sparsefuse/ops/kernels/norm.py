@@ -19,23 +19,36 @@ def _launch(x: Tensor) -> tuple[tuple[int, int], Tensor, dict[str, int]]:
 
 
 def batch_norm(
-    out: tuple[Tensor, ...], x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, used: Tensor | None,
+    out: tuple[Tensor, ...], x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, num_valid: Tensor | None,
     running_mean: Tensor, running_var: Tensor, momentum: float, eps: float, relu: bool,
 ) -> None:  # fmt: skip
     grid, parts, sizes = _launch(x)
-    _moments_kernel[grid](parts, x, used, len(x), **sizes)
+    _moments_kernel[grid](parts, x, num_valid, len(x), **sizes)
     _apply_kernel[grid](
-        *out, parts, x, weight, bias, residual, used, len(x), running_mean, running_var, momentum, eps, relu, **sizes
+        *out,
+        parts,
+        x,
+        weight,
+        bias,
+        residual,
+        num_valid,
+        len(x),
+        running_mean,
+        running_var,
+        momentum,
+        eps,
+        relu,
+        **sizes,
     )
 
 
 def batch_norm_backward(
     out: tuple[Tensor, ...], grad: Tensor, x: Tensor, relu: bool, weight: Tensor, bias: Tensor,
-    used: Tensor | None, mean: Tensor, rstd: Tensor, is_frozen: bool,
+    num_valid: Tensor | None, mean: Tensor, rstd: Tensor, is_frozen: bool,
 ) -> None:  # fmt: skip
     assert not is_frozen, "torch differentiates a frozen norm on a GPU"
     grid, parts, sizes = _launch(x)
-    inputs = parts, grad, x, weight, bias, mean, rstd, used, len(x), relu
+    inputs = parts, grad, x, weight, bias, mean, rstd, num_valid, len(x), relu
     _gradient_sums_kernel[grid](*inputs, **sizes)
     _input_gradient_kernel[grid](*out, *inputs, **sizes)
 
@@ -61,9 +74,9 @@ def _pivot(x, real, columns, C: tl.constexpr):
 
 @triton.jit(do_not_specialize=["size"])
 def _moments_kernel(
-    parts, x, used, size, C: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    parts, x, num_valid, size, C: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
-    columns, real = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), real_rows(used, size)
+    columns, real = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), real_rows(num_valid, size)
     pivot = _pivot(x, real, columns, C)[None, :]
     total, squares = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(tl.program_id(1) * ROWS, real, tl.num_programs(1) * ROWS):
@@ -78,10 +91,11 @@ def _moments_kernel(
 
 @triton.jit(do_not_specialize=["size"])
 def _apply_kernel(
-    out, mean_out, rstd_out, parts, x, weight, bias, residual, used, size, running_mean, running_var, momentum, eps,
+    out, mean_out, rstd_out, parts, x, weight, bias, residual, num_valid, size, running_mean,
+    running_var, momentum, eps,
     RELU: tl.constexpr, C: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    columns, real = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), real_rows(used, size)
+    columns, real = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), real_rows(num_valid, size)
     total, squares = _load_sums(parts, columns, C, PARTS)
     drift = total / tl.maximum(real, 1)
     variance = tl.maximum(squares / tl.maximum(real, 1) - drift * drift, 0.0)
@@ -124,10 +138,10 @@ def _through_relu(grad, x, weight, bias, mean, rstd, rows, ok, columns, RELU: tl
 
 @triton.jit(do_not_specialize=["size"])
 def _gradient_sums_kernel(
-    parts, grad, x, weight, bias, mean, rstd, used, size,
+    parts, grad, x, weight, bias, mean, rstd, num_valid, size,
     RELU: tl.constexpr, C: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    columns, real = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), real_rows(used, size)
+    columns, real = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), real_rows(num_valid, size)
     total, moment = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(tl.program_id(1) * ROWS, real, tl.num_programs(1) * ROWS):
         rows = first + tl.arange(0, ROWS)
@@ -139,10 +153,10 @@ def _gradient_sums_kernel(
 
 @triton.jit(do_not_specialize=["size"])
 def _input_gradient_kernel(
-    grad_x, grad_weight, grad_bias, parts, grad, x, weight, bias, mean, rstd, used, size,
+    grad_x, grad_weight, grad_bias, parts, grad, x, weight, bias, mean, rstd, num_valid, size,
     RELU: tl.constexpr, C: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    columns, real = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), real_rows(used, size)
+    columns, real = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), real_rows(num_valid, size)
     total, moment = _load_sums(parts, columns, C, PARTS)
     if tl.program_id(1) == 0:
         store_row(grad_bias, 0, columns, C, total)

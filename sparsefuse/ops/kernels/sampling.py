@@ -10,9 +10,9 @@ HELD = 8192
 _STREAMED = 1024
 
 
-def farthest(out: Tensor, coord: Tensor, bounds: Tensor, count: int) -> None:
+def farthest(out: Tensor, coord: Tensor, ptr: Tensor, count: int) -> None:
     spilled = coord.new_full((len(coord),), float("inf"))
-    _farthest_kernel[(len(out),)](out, coord, spilled, bounds, count, HELD, _STREAMED, num_warps=8)
+    _farthest_kernel[(len(out),)](out, coord, spilled, ptr, count, HELD, _STREAMED, num_warps=8)
 
 
 @triton.jit
@@ -30,9 +30,9 @@ def _lowered(nearest, x, y, z, rows, coord, last):
 
 
 @triton.jit(do_not_specialize=["count"])
-def _farthest_kernel(out, coord, spilled, bounds, count, HELD: tl.constexpr, STREAMED: tl.constexpr):
+def _farthest_kernel(out, coord, spilled, ptr, count, HELD: tl.constexpr, STREAMED: tl.constexpr):
     cloud = tl.program_id(0)
-    start, end = cloud_rows(bounds, cloud)
+    start, end = cloud_rows(ptr, cloud)
     held = start + tl.arange(0, HELD)
     x, y, z = _points(coord, held, held < end)
     nearest = tl.where(held < end, float("inf"), -1.0)

@@ -21,26 +21,26 @@ from sparsefuse.ops.kernels.common import (
 _ROWS = 32
 
 
-def _launch(x: Tensor, rows: int, bounds: Tensor) -> tuple[tuple[int, int, int], dict[str, int]]:
-    clouds, columns = len(bounds) - 1, tile(x.shape[1], 128)
+def _launch(x: Tensor, rows: int, ptr: Tensor) -> tuple[tuple[int, int, int], dict[str, int]]:
+    clouds, columns = len(ptr) - 1, tile(x.shape[1], 128)
     grid = clouds, strides(rows, _ROWS, max(32, 256 // clouds)), cdiv(x.shape[1], columns)
     return grid, {"C": x.shape[1], "ROWS": _ROWS, "COLUMNS": columns}
 
 
-def cloud_mean(out: Tensor, x: Tensor, rows: Tensor | None, bounds: Tensor) -> None:
-    grid, sizes = _launch(x, len(x if rows is None else rows), bounds)
+def cloud_mean(out: Tensor, x: Tensor, rows: Tensor | None, ptr: Tensor) -> None:
+    grid, sizes = _launch(x, len(x if rows is None else rows), ptr)
     parts = out.new_empty((*grid[:2], x.shape[1]))
-    _mean_kernel[grid](parts, x, rows, bounds, **sizes)
+    _mean_kernel[grid](parts, x, rows, ptr, **sizes)
     torch.sum(parts, 1, out=out)
 
 
-def cloud_argmax(out: Tensor, x: Tensor, bounds: Tensor) -> None:
-    _argmax_kernel[len(out), cdiv(x.shape[1], 16)](out, x, bounds, x.shape[1], ROWS=128, COLUMNS=16)
+def cloud_argmax(out: Tensor, x: Tensor, ptr: Tensor) -> None:
+    _argmax_kernel[len(out), cdiv(x.shape[1], 16)](out, x, ptr, x.shape[1], ROWS=128, COLUMNS=16)
 
 
-def mix(out: Tensor, a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, bounds: Tensor) -> None:
-    grid, sizes = _launch(a, len(a), bounds)
-    _mix_kernel[grid](out, a, b, share, rows, bounds, **sizes)
+def mix(out: Tensor, a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, ptr: Tensor) -> None:
+    grid, sizes = _launch(a, len(a), ptr)
+    _mix_kernel[grid](out, a, b, share, rows, ptr, **sizes)
 
 
 def mix_backward(
@@ -50,13 +50,13 @@ def mix_backward(
     b: Tensor | None,
     share: Tensor,
     rows: Tensor | None,
-    bounds: Tensor,
+    ptr: Tensor,
 ) -> None:
     grad_a, grad_b, moment = out
-    grid, sizes = _launch(mixed, len(mixed), bounds)
+    grid, sizes = _launch(mixed, len(mixed), ptr)
     parts = share.new_empty((*grid[:2], mixed.shape[1]))
     with summed_into(grad_b) as for_b:
-        _mix_backward_kernel[grid](grad_a, for_b, parts, grad, mixed, b, share, rows, bounds, **sizes)
+        _mix_backward_kernel[grid](grad_a, for_b, parts, grad, mixed, b, share, rows, ptr, **sizes)
     torch.sum(parts, 1, out=moment)
 
 
@@ -68,10 +68,10 @@ def _source(rows, own, ok):
 
 
 @triton.jit
-def _mean_kernel(parts, x, rows, bounds, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _mean_kernel(parts, x, rows, ptr, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     cloud, part, split = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    start, end = cloud_rows(bounds, cloud)
+    start, end = cloud_rows(ptr, cloud)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(start + part * ROWS, end, split * ROWS):
         own = first + tl.arange(0, ROWS)
@@ -80,9 +80,9 @@ def _mean_kernel(parts, x, rows, bounds, C: tl.constexpr, ROWS: tl.constexpr, CO
 
 
 @triton.jit
-def _argmax_kernel(out, x, bounds, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _argmax_kernel(out, x, ptr, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     cloud, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    start, end = cloud_rows(bounds, cloud)
+    start, end = cloud_rows(ptr, cloud)
     best, place = tl.full((ROWS, COLUMNS), float("-inf"), tl.float32), tl.zeros((ROWS, COLUMNS), tl.int32)
     for first in range(start, end, ROWS):
         own = first + tl.arange(0, ROWS)
@@ -95,10 +95,10 @@ def _argmax_kernel(out, x, bounds, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS:
 
 
 @triton.jit
-def _mix_kernel(out, a, b, share, rows, bounds, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _mix_kernel(out, a, b, share, rows, ptr, C: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     cloud, part, split = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    start, end = cloud_rows(bounds, cloud)
+    start, end = cloud_rows(ptr, cloud)
     weight = load_row(share, cloud, columns, C)[None, :]
     for first in range(start + part * ROWS, end, split * ROWS):
         own = first + tl.arange(0, ROWS)
@@ -119,14 +119,14 @@ def _mix_backward_kernel(
     b,
     share,
     rows,
-    bounds,
+    ptr,
     C: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     cloud, part, split = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    start, end = cloud_rows(bounds, cloud)
+    start, end = cloud_rows(ptr, cloud)
     weight = load_row(share, cloud, columns, C)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(start + part * ROWS, end, split * ROWS):

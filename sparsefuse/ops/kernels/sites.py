@@ -11,17 +11,28 @@ _BLOCK = 256
 
 
 def find_rows(
-    out: Tensor, coords: Tensor, used: Tensor | None, rows: Tensor, keys: Tensor | None, _order: Tensor | None,
+    out: Tensor, coords: Tensor, num_valid: Tensor | None, rows: Tensor, keys: Tensor | None, _order: Tensor | None,
     first: list[int], shape: list[int], window: list[int],
 ) -> None:  # fmt: skip
     _find_kernel[(cdiv(len(coords) * window[0] * window[1], _BLOCK),)](
-        out, coords, used, rows, keys, len(coords), len(rows), len(rows).bit_length(), *first, *shape, *window, _BLOCK
+        out,
+        coords,
+        num_valid,
+        rows,
+        keys,
+        len(coords),
+        len(rows),
+        len(rows).bit_length(),
+        *first,
+        *shape,
+        *window,
+        _BLOCK,
     )
 
 
 @triton.jit(do_not_specialize=["outputs", "size", "bits", "b0", "x0", "y0", "z0", "nb", "nx", "ny", "nz"])
 def _find_kernel(
-    table, coords, used, rows, keys, outputs, size, bits,
+    table, coords, num_valid, rows, keys, outputs, size, bits,
     b0: tl.int64, x0: tl.int64, y0: tl.int64, z0: tl.int64, nb: tl.int64, nx: tl.int64, ny: tl.int64, nz: tl.int64,
     KX: tl.constexpr, KY: tl.constexpr, KZ: tl.constexpr, SX: tl.constexpr, SY: tl.constexpr, SZ: tl.constexpr,
     DX: tl.constexpr, DY: tl.constexpr, DZ: tl.constexpr, BLOCK: tl.constexpr,
@@ -29,7 +40,7 @@ def _find_kernel(
     """A lane takes one output's run of offsets along z. Their keys are close, so one search serves them all."""
     run = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     output, k = run // (KX * KY), run % (KX * KY)
-    ok = output < real_rows(used, outputs)
+    ok = output < real_rows(num_valid, outputs)
     b = tl.load(coords + output * 4, mask=ok, other=0).to(tl.int64) + b0
     x = tl.load(coords + output * 4 + 1, mask=ok, other=0).to(tl.int64) * SX + x0 + k // KY * DX
     y = tl.load(coords + output * 4 + 2, mask=ok, other=0).to(tl.int64) * SY + y0 + k % KY * DY

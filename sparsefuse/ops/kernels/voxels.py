@@ -12,17 +12,17 @@ from sparsefuse.ops.voxels import FLAT
 _BLOCK = 256
 
 
-def corners(out: Tensor, _: Tensor, coord: Tensor, bounds: Tensor) -> None:
-    _corners_kernel[(len(bounds) - 1,)](out, coord, bounds, BLOCK=2048, num_warps=16)
+def corners(out: Tensor, _: Tensor, coord: Tensor, ptr: Tensor) -> None:
+    _corners_kernel[(len(ptr) - 1,)](out, coord, ptr, BLOCK=2048, num_warps=16)
 
 
-def unit_cube(out: tuple[Tensor, ...], _: Tensor, coord: Tensor, corners: Tensor, bounds: Tensor) -> None:
-    _unit_cube_kernel[len(bounds) - 1, strides(len(coord), _BLOCK, 32)](*out, coord, corners, bounds, _BLOCK)
+def unit_cube(out: tuple[Tensor, ...], _: Tensor, coord: Tensor, corners: Tensor, ptr: Tensor) -> None:
+    _unit_cube_kernel[len(ptr) - 1, strides(len(coord), _BLOCK, 32)](*out, coord, corners, ptr, _BLOCK)
 
 
-def occupied_cells(out: tuple[Tensor, ...], unit: Tensor, extent: Tensor, owner: Tensor, size: int) -> None:
+def occupied_cells(out: tuple[Tensor, ...], unit: Tensor, extent: Tensor, batch: Tensor, size: int) -> None:
     rows, coords, _, lookup, _ = out
-    _mark_kernel[(cdiv(len(unit), _BLOCK),)](rows, lookup.zero_(), unit, extent, owner, len(unit), size, FLAT, _BLOCK)
+    _mark_kernel[(cdiv(len(unit), _BLOCK),)](rows, lookup.zero_(), unit, extent, batch, len(unit), size, FLAT, _BLOCK)
     rank = lookup.view(-1).cumsum(0, dtype=torch.int32)
     _number_kernel[(cdiv(max(len(unit), len(rank)), _BLOCK),)](
         *out, rank, extent, len(unit), len(rank), len(coords), size, _BLOCK
@@ -30,9 +30,9 @@ def occupied_cells(out: tuple[Tensor, ...], unit: Tensor, extent: Tensor, owner:
 
 
 @triton.jit
-def _corners_kernel(corners, coord, bounds, BLOCK: tl.constexpr):
+def _corners_kernel(corners, coord, ptr, BLOCK: tl.constexpr):
     cloud, axes = tl.program_id(0), tl.arange(0, 4)
-    start, end = cloud_rows(bounds, cloud)
+    start, end = cloud_rows(ptr, cloud)
     lows = tl.full((BLOCK, 4), float("inf"), coord.dtype.element_ty)
     highs = -lows
     for first in range(start, end, BLOCK):
@@ -44,9 +44,9 @@ def _corners_kernel(corners, coord, bounds, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _unit_cube_kernel(unit, extent, coord, corners, bounds, BLOCK: tl.constexpr):
+def _unit_cube_kernel(unit, extent, coord, corners, ptr, BLOCK: tl.constexpr):
     cloud, axes = tl.program_id(0), tl.arange(0, 4)
-    start, end = cloud_rows(bounds, cloud)
+    start, end = cloud_rows(ptr, cloud)
     low = tl.load(corners + cloud * 3 + axes, mask=axes < 3, other=0.0)
     sides = (tl.load(corners + (tl.num_programs(0) + cloud) * 3 + axes, mask=axes < 3, other=0.0) - low).to(tl.float32)
     scale = tl.maximum(tl.max(sides, 0), 1e-30)
@@ -59,10 +59,10 @@ def _unit_cube_kernel(unit, extent, coord, corners, bounds, BLOCK: tl.constexpr)
 
 
 @triton.jit(do_not_specialize=["points"])
-def _mark_kernel(keys, occupied, unit, extent, owner, points, G: tl.constexpr, FLAT: tl.constexpr, BLOCK: tl.constexpr):
+def _mark_kernel(keys, occupied, unit, extent, batch, points, G: tl.constexpr, FLAT: tl.constexpr, BLOCK: tl.constexpr):
     rows = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     ok = rows < points
-    cloud = tl.load(owner + rows, mask=ok, other=0)
+    cloud = tl.load(batch + rows, mask=ok, other=0)
     key = cloud
     for axis in tl.static_range(3):
         side = tl.load(extent + cloud * 3 + axis, mask=ok, other=1.0)
@@ -75,13 +75,13 @@ def _mark_kernel(keys, occupied, unit, extent, owner, points, G: tl.constexpr, F
 
 @triton.jit(do_not_specialize=["points", "cells", "bound"])
 def _number_kernel(
-    rows, coords, centres, lookup, used, rank, extent, points, cells, bound, G: tl.constexpr, BLOCK: tl.constexpr
+    rows, coords, centres, lookup, num_valid, rank, extent, points, cells, bound, G: tl.constexpr, BLOCK: tl.constexpr
 ):
     """Lane i serves point i, cell i and padding row i, each if there is one."""
     lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     real = tl.load(rank + cells - 1)
     if tl.program_id(0) == 0:
-        tl.store(used, real)
+        tl.store(num_valid, real)
 
     key = tl.load(rows + lane, mask=lane < points, other=0)
     row = tl.load(rank + lane, mask=lane < cells, other=0).to(tl.int64) - 1
