@@ -25,6 +25,7 @@ class Verdict(NamedTuple):
 class Trial(NamedTuple):
     run: Callable[[Any], Any]  # on a batch
     oracle: Callable[[Any], Verdict] | None = None  # asked before `run`, which may change the weights
+    stage: Callable[[Any], Any] = lambda batch: batch  # puts a batch in the contender's type, off the clock
 
 
 class Contender(NamedTuple):
@@ -112,6 +113,7 @@ def _first_calls(trial: Trial, verdict: Verdict | None, case: Case, batch: Any, 
 
 def _timed(trial: Trial, batch: Any, machine: Machine, threads: int | None) -> Measured:
     results: list[Any] = []
+    batch = trial.stage(batch)
     with _threads(threads):
         seconds = machine.seconds(lambda: results.append(trial.run(batch)))
     return results[0] if isinstance(results[0], Measured) else Measured(seconds)

@@ -57,7 +57,7 @@ def trial(
         wrong = partial(differing, expected, is_rounded=bfloat16)
         return Verdict(wrong, counter.get_total_flops(), passes * values * products.itemsize, products)
 
-    return Trial(run, oracle)
+    return Trial(run, oracle, lambda batch: (batch[0].to(dtype), *batch[1:]))
 
 
 def _passes(mode: Mode, forward: Forward, module: nn.Module, feat: Tensor, *rest: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """APCF-Net (Lin et al., fig. 1): the PointConv backbone, APCF, a representation head and a classifier."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -10,14 +11,15 @@ from sparsefuse.models.inputs import accept
 from sparsefuse.models.pointconv import SCENE, SHAPE, SHAPE_MLP, Plan, PointConvBackbone
 from sparsefuse.models.prediction import Prediction
 from sparsefuse.nn import APCF, Ladder, PyramidClassificationHead, PyramidSegmentationHead
-from sparsefuse.registry import check_arguments, register
+from sparsefuse.registry import register
 from sparsefuse.structures import Points
+from sparsefuse.validation import check_arguments
 
 
 def build_apcf(channels: Sequence[int], ladder: Ladder, options: Mapping[str, Any] | None) -> APCF:
     """From a model's `apcf` key."""
-    check_arguments(APCF, options or {}, "model.apcf", given=("channels", "ladder"))
-    return APCF(channels, ladder, **(options or {}))
+    build = partial(APCF, channels, ladder)
+    return build(**check_arguments(build, options or {}, "model.apcf"))
 
 
 @register("model")
