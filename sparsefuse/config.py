@@ -3,51 +3,62 @@
 import ast
 import re
 import runpy
-from collections.abc import Iterable, Mapping, Sized
-from dataclasses import dataclass
-from importlib import import_module, resources
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import asdict, dataclass, field
+from importlib import resources
 from pathlib import Path
 from pprint import pformat
 from types import ModuleType
-from typing import Any, cast
+from typing import Annotated, Any, Literal, cast
 
+from annotated_types import Interval
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sparsefuse.errors import InputError, require_positive, unknown
+from sparsefuse.errors import InputError, unknown
 from sparsefuse.registry import build, resolve
-from sparsefuse.validation import check_arguments
+from sparsefuse.validation import (
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    check_arguments,
+    validated,
+)
 
 
+@validated
 @dataclass(frozen=True)
 class LoaderSettings:
     """The `loader` section: training batches."""
 
-    batch_size: int = 16
-    steps_per_epoch: int = 250
-    workers: int | str = "auto"
-
-    def __post_init__(self) -> None:
-        require_positive(batch_size=self.batch_size, steps_per_epoch=self.steps_per_epoch)
-        if self.workers != "auto" and not (isinstance(self.workers, int) and self.workers >= 0):
-            raise InputError(f"loader.workers must be 'auto' or a count, not {self.workers!r}")
+    batch_size: PositiveInt = 16
+    steps_per_epoch: PositiveInt = 250
+    workers: NonNegativeInt | Literal["auto"] = "auto"
 
 
+@validated
 @dataclass(frozen=True)
 class EvaluationSettings:
     """The `evaluation` section: how held-out data and users' scans are put to the network."""
 
-    batch_size: int = 8
-    overlap: float = 0.0
-    votes: int = 1
-    noise: float = 0.0
+    batch_size: PositiveInt = 8
+    overlap: Annotated[float, Interval(ge=0, le=0.9)] = 0.0
+    votes: PositiveInt = 1
+    noise: NonNegativeFloat = 0.0
 
-    def __post_init__(self) -> None:
-        require_positive(batch_size=self.batch_size, votes=self.votes)
-        if not self.noise >= 0:
-            raise InputError(f"the noise is a standard deviation, and cannot be {self.noise}")
-        if not 0 <= self.overlap <= 0.9:
-            raise InputError(f"evaluation.overlap must be from 0 to 0.9, not {self.overlap}")
+
+@dataclass(frozen=True)
+class _RunSettings:
+    """The top-level keys that name no part. `trainer` is checked when a run starts, which spares loading Lightning."""
+
+    seed: int = 0
+    init_from: str = ""
+    freeze_norms: Fraction = 0.0
+    augment: Sequence[Any] = field(default_factory=list)
+    loader: dict[Any, Any] = field(default_factory=dict)
+    evaluation: dict[Any, Any] = field(default_factory=dict)
+    trainer: dict[Any, Any] = field(default_factory=dict)
 
 
 # Sections that name one registered part, with its kind.
@@ -58,17 +69,10 @@ _PARTS = {
     "loss": "loss",
     "optimizer": "optimizer",
     "schedule": "schedule",
+    "task": "task",
 }
 _SETTINGS = {"loader": LoaderSettings, "evaluation": EvaluationSettings}
-_DEFAULTS = {
-    "seed": 0,
-    "init_from": "",
-    "freeze_norms": 0.0,
-    "augment": [],
-    "loader": {},
-    "evaluation": {},
-    "trainer": {},
-}
+_DEFAULTS = asdict(_RunSettings())
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -84,8 +88,8 @@ def make_config(values: Mapping[str, Any], overrides: Mapping[str, Any] | None =
         for key, value in (overrides or {}).items():
             is_whole_part = isinstance(value, Mapping) and ("type" in value or key == "data.classes")
             OmegaConf.update(config, key, str(value) if isinstance(value, Path) else value, merge=not is_whole_part)
-        _fill_in(config)
-        _check(as_dict(config))
+        _resolve_auto(config)
+        _check(config)
     except OmegaConfBaseException as error:
         raise InputError(f"config key '{error.full_key}': {str(error).splitlines()[0]}") from None
     return config
@@ -143,8 +147,8 @@ def _locate(path: Path) -> Path:
     return shipped[name]
 
 
-def _read(path: Path, heirs: tuple[Path, ...]) -> dict[str, Any]:
-    if path.resolve() in heirs:
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
         raise InputError(f"config '{path}' is its own _base_")
     try:
         names = runpy.run_path(str(path))
@@ -155,13 +159,13 @@ def _read(path: Path, heirs: tuple[Path, ...]) -> dict[str, Any]:
     for base in [bases] if isinstance(bases, str) else bases:
         beside = path.parent / base
         found = _locate(beside if beside.is_file() or len(Path(base).parts) > 1 else Path(base))
-        values = _merge(values, _read(found, (*heirs, path.resolve())))
-    own = {
+        values = _merge(values, _read(found, (*children, path.resolve())))
+    defined = {
         name: value
         for name, value in names.items()
         if not (name.startswith("_") or callable(value) or isinstance(value, ModuleType))
     }
-    return _merge(values, own)
+    return _merge(values, defined)
 
 
 def _merge(base: Any, child: Any) -> Any:
@@ -173,7 +177,7 @@ def _merge(base: Any, child: Any) -> Any:
     return {**inherited, **{key: _merge(inherited.get(key), child[key]) for key in child if key != "_delete_"}}
 
 
-def _fill_in(config: DictConfig) -> None:
+def _resolve_auto(config: DictConfig) -> None:
     """Works out a model's `in_channels` and `num_classes` where they are "auto"."""
     values = as_dict(config)
     model = values["model"] if isinstance(values.get("model"), dict) else {}
@@ -187,20 +191,16 @@ def _fill_in(config: DictConfig) -> None:
         config.model.num_classes = len(classes)
 
 
-def _check(config: dict[str, Any]) -> None:
-    for key, value in config.items():
+def _check(config: DictConfig) -> None:
+    values = as_dict(config)
+    for key, value in values.items():
         if key in _PARTS:
             resolve(value, _PARTS[key], key)
         elif key not in _DEFAULTS:
             raise unknown("config key", key, [*_PARTS, *_DEFAULTS])
-        elif not isinstance(value, int | float if key == "freeze_norms" else type(_DEFAULTS[key])):
-            raise InputError(f"{key} must be of type {type(_DEFAULTS[key]).__name__}, not {value!r}")
-    if not 0 <= config["freeze_norms"] <= 1:
-        raise InputError(f"freeze_norms is a share of the run, from 0 to 1, not {config['freeze_norms']}")
-    for position, step in enumerate(config["augment"]):
+    settings = check_arguments(_RunSettings, {key: values[key] for key in _DEFAULTS}, "")
+    config.seed, config.freeze_norms = settings["seed"], settings["freeze_norms"]  # as numbers, if they came as text
+    for position, step in enumerate(settings["augment"]):
         resolve(step, "augmentation", f"augment.{position}")
-    for key, settings in _SETTINGS.items():
-        check_arguments(settings, config[key], key)
-        settings(**config[key])
-    if config["trainer"]:
-        check_arguments(import_module("lightning.pytorch").Trainer, config["trainer"], "trainer")
+    for key, section in _SETTINGS.items():
+        check_arguments(section, settings[key], key)

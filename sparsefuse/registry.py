@@ -22,6 +22,7 @@ KINDS = {
     "loss": "sparsefuse.training.losses",
     "optimizer": "sparsefuse.training.optimizers",
     "schedule": "sparsefuse.training.optimizers",
+    "task": "sparsefuse.inference.tasks",
 }
 
 
@@ -51,17 +52,17 @@ def register(kind: str, name: str | None = None) -> Callable[[Factory], Factory]
 def lookup(name: str, kind: str | None = None) -> Callable[..., Any]:
     """The class or function under `name`: a registered one, or else an installed package's entry point."""
     kinds = [kind] if kind else list(KINDS)
-    for own in kinds:
-        import_module(KINDS[own])
+    for searched in kinds:
+        import_module(KINDS[searched])
         if name in _parts and _parts[name].kind in kinds:
             return _parts[name].factory
-    for own in kinds:
-        if entry := _entry_points(own).get(name):
+    for searched in kinds:
+        if entry := _entry_points(searched).get(name):
             try:
-                return register(own, name)(entry.load())
+                return register(searched, name)(entry.load())
             except Exception as error:
                 raise InputError(f"the plugin '{name}' ({entry.value}) does not load: {error!r}") from error
-    raise unknown(kind or "type", name, (known for own in kinds for known in names(own)))
+    raise unknown(kind or "type", name, (known for searched in kinds for known in names(searched)))
 
 
 def names(kind: str) -> list[str]:

@@ -37,7 +37,7 @@ def check_arguments(factory: Callable[..., Any], arguments: Mapping[Any, Any], w
 def validated(target: Checked) -> Checked:
     """Decorator for a function or a dataclass. Each call is held to the constraints in its `Annotated` types."""
     if inspect.isclass(target):
-        target.__init__ = validated(target.__init__)  # type: ignore[misc]
+        target.__init__ = validated(target.__init__)  # type: ignore[method-assign]
         return cast(Checked, target)
     signature = inspect.signature(target)
     constrained = {name: p.annotation for name, p in signature.parameters.items() if _has_constraint(p.annotation)}

@@ -23,6 +23,16 @@ print(sorted({"lightning", "spconv", "MinkowskiEngine", "torch_scatter", "omegac
     assert python("-c", script).stdout == "[]\n"
 
 
+def test_loading_a_config_and_optimizing_a_model_load_no_trainer_and_no_readers():
+    script = """
+import sys, sparsefuse as sf
+for name in ("sparsefuse_s3dis", "pvc_modelnet40", "sparsefuse_airborne_small"):
+    sf.optimize(sf.build(sf.load_config(name).model))
+print(sorted({"lightning", "torchmetrics", "h5py", "pyarrow", "matplotlib"} & set(sys.modules)))
+"""
+    assert python("-c", script).stdout == "[]\n"
+
+
 def test_without_data_the_tool_says_where_to_get_it(tmp_path):
     result = python(ROOT / "tools/train.py", ROOT / "configs/pvc_sparse_s3dis.py", cwd=tmp_path)
     (line,) = result.stderr.splitlines()
@@ -42,7 +52,8 @@ def test_without_data_the_tool_says_where_to_get_it(tmp_path):
         ),
         (["train", "pvc_sparse_demo", "--cfg-options", "model.num_classes=4"], "the data has 9 classes"),
         (["train", "pvc_sparse_demo", "--cfg-options", "preprocess.features=[colour]"], "did you mean 'color'"),
-        (["train", "pvc_sparse_demo", "--cfg-options", "trainer.precision=7"], "trainer: Precision"),
+        (["train", "pvc_sparse_demo", "--cfg-options", "trainer.precision=7"], "trainer.precision should be"),
+        (["train", "pvc_sparse_demo", "--cfg-options", "trainer.max_step=1"], "did you mean 'trainer.max_steps'"),
         (["train", "pvc_sparse_demo", "--resume"], "holds no run"),
         (["test", "none.ckpt"], "checkpoint 'none.ckpt' does not exist"),
         (["bench", "--baselines", "none"], "'none' is not a folder"),

@@ -5,8 +5,7 @@ import pytest
 
 import sparsefuse as sf
 from sparsefuse.config import as_dict, as_source, parse_options
-from sparsefuse.training.module import Learner
-from sparsefuse.training.tasks import Task
+from sparsefuse.inference.tasks import build_task
 from tests import downloads
 from tests.conftest import require
 from tests.oracles import random_points, same_gradients, unsettle
@@ -23,10 +22,11 @@ def test_every_shipped_config_takes_a_step(path, tmp_path):
     assert config == as_dict(sf.load_config(path.stem))
     if "root" in config["data"]:
         config["data"]["root"] = str(downloads.WRITERS[config["data"]["type"]](tmp_path))
-    task = Task.of(config, sf.build(config["data"]))
-    task.load(train=True)
+    data = sf.build(config["data"])
     model = sf.build({**config["model"], **({"grids": [6, 4, 3, 2]} if "PVC" in config["model"]["type"] else {})})
-    Learner(model, config, task)
+    task = build_task(config, data.classes, model)
+    task.check(data, model)
+    task.load(data, ["train"])
     samples = task.training_samples(0)
     points, label = task.preprocess.collate([samples[0], samples[1]])
     loss = sf.build({**config["loss"], "weights": None})(model(points), label)
@@ -115,16 +115,19 @@ def test_option_values():
     [
         ({"model.engnie": "native"}, "unknown config key 'model.engnie'; did you mean 'model.engine'"),
         ({"modle.engine": "native"}, "unknown config key 'modle'; did you mean 'model'"),
-        ({"trainer.max_step": 1}, "did you mean 'trainer.max_steps'"),
         ({"loader.batchsize": 1}, "did you mean 'loader.batch_size'"),
         ({"augment.1.brightnes": 1}, "did you mean 'augment.1.brightness'"),
         ({"optimizer.learning_rate": 1}, "unknown config key 'optimizer.learning_rate'"),
         ({"model.type": "PVCSegmentor"}, "unknown model 'PVCSegmentor'; did you mean 'PVCSegmenter'"),
         ({"model.type": "Adam"}, "unknown model 'Adam'"),
-        ({"model.width": "wide"}, "model.width must be of type float, not 'wide'"),
-        ({"model.sparse": "no"}, "model.sparse must be of type bool"),
-        ({"data.val_areas": 5}, r"data.val_areas must be a list, such as \[5\]"),
-        ({"loader.batch_size": 0}, "batch_size must be above zero"),
+        ({"model.width": "wide"}, "model.width should be a valid number, not 'wide'"),
+        ({"model.sparse": "maybe"}, "model.sparse should be a valid boolean"),
+        ({"data.val_areas": 5}, r"data.val_areas should be a list, such as \[5\]"),
+        ({"loader.batch_size": 0}, "loader.batch_size should be greater than 0, not 0"),
+        ({"preprocess.features": "color"}, r"preprocess.features should be a list, such as \['color'\]"),
+        ({"model.grids": [8, 4.5]}, "model.grids should be a valid integer.*not 4.5"),
+        ({"freeze_norms": 2}, "freeze_norms should be less than or equal to 1, not 2"),
+        ({"evaluation.noise": float("nan")}, "evaluation.noise should be greater than or equal to 0"),
         ({"model": 3}, "model must be a dict with a 'type'"),
     ],
 )

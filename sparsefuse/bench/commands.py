@@ -1,5 +1,6 @@
 """Whole commands, as a user waits for them. Most are timed once, on files made from the workload's rooms."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -8,7 +9,6 @@ import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import cache, partial
-from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from subprocess import PIPE
@@ -18,13 +18,17 @@ from typing import Any
 import numpy as np
 import pyarrow
 import pyarrow.csv
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sparsefuse import io
 from sparsefuse.bench.machine import high_water_kib
 from sparsefuse.bench.timing import Case, Contender, Measured, Trial
 from sparsefuse.bench.workload import Workload
+from sparsefuse.config import as_dict, load_config
 from sparsefuse.data import S3DIS
+from sparsefuse.inference.tasks import SemanticSegmentation
+from sparsefuse.registry import build
 
 _CONFIGS = "sparsefuse_s3dis_small", "pvc_sparse_s3dis_small"
 _FULL_CONFIGS = {"sparsefuse_s3dis": 10, "pvc_sparse_s3dis": 2}  # and their steps of warming up
@@ -68,15 +72,15 @@ def command_cases(work: Workload) -> Iterator[Case]:
 
     def bare_step(config: str) -> Measured:
         with closing(steps(config)) as seconds:
-            return Measured(fmean(islice(seconds, _WARM_UP, _STEPS)))
+            return Measured(fmean(itertools.islice(seconds, _WARM_UP, _STEPS)))
 
     def steps(config: str, *options: str, checkout: Path | None = None) -> Generator[float, None, None]:
         path = checkout / "configs" / f"{config}.py" if checkout else config
-        return _steps(work.scratch, checkout, path, rooms(), device, *options)
+        return _steps(work.scratch, checkout, _batches(config, rooms(), work.scratch), path, device, *options)
 
     def stepping(config: str, *options: str, checkout: Path | None = None) -> Trial:
         seconds = steps(config, *options, checkout=checkout)
-        sum(islice(seconds, _FULL_CONFIGS[config]))
+        sum(itertools.islice(seconds, _FULL_CONFIGS[config]))
         return Trial(lambda _: Measured(next(seconds)))
 
     def predict(size: int) -> Measured:
@@ -130,8 +134,8 @@ def command_cases(work: Workload) -> Iterator[Case]:
 
 def _case(name: str, calls: Mapping[str, Callable[[], Measured]], peers: bool = True) -> Case:
     contenders = [
-        Contender(own, partial(Trial, lambda _, call=call: call()), peers and number > 0)  # type: ignore[misc]
-        for number, (own, call) in enumerate(calls.items())
+        Contender(label, partial(Trial, lambda _, call=call: call()), peers and number > 0)  # type: ignore[misc]
+        for number, (label, call) in enumerate(calls.items())
     ]
     return Case(name, lambda number: None, contenders, repeats=1)
 
@@ -140,7 +144,20 @@ def _environment(folder: Path, **changes: str) -> dict[str, str]:
     return {**os.environ, "SPARSEFUSE_CACHE": str(folder / "cache"), **changes}
 
 
-def _steps(folder: Path, checkout: Path | None, *words: Any) -> Generator[float, None, None]:
+def _batches(name: str, root: Path, folder: Path) -> Iterator[Path]:
+    """A file that holds the config's next training batch."""
+    config = as_dict(load_config(name, {"data.root": root, "data.cache": folder / "cache"}))
+    data, size = build(config["data"]), config["loader"]["batch_size"]
+    task = SemanticSegmentation(config, data.classes)
+    task.load(data, ["train"])
+    samples = task.training_samples(config["seed"])
+    for first in itertools.count(step=size):
+        points, label = task.preprocess.collate([samples[first + n] for n in range(size)])
+        torch.save((points.coord, points.feat, points.offset, label), folder / "batch.pt")
+        yield folder / "batch.pt"
+
+
+def _steps(folder: Path, checkout: Path | None, batches: Iterator[Path], *words: Any) -> Generator[float, None, None]:
     """The seconds of each step that `bare.py` takes, on the package in `checkout` or else on this one."""
     command = [sys.executable, str(Path(__file__).with_name("bare.py")), *map(str, words)]
     environment = _environment(folder, **({"PYTHONPATH": str(checkout)} if checkout else {}))
@@ -151,8 +168,8 @@ def _steps(folder: Path, checkout: Path | None, *words: Any) -> Generator[float,
         ) as process,
     ):
         assert process.stdout is not None
-        while True:
-            print(file=process.stdin, flush=True)
+        for batch in batches:
+            print(batch, file=process.stdin, flush=True)
             if not (line := process.stdout.readline()):
                 log.seek(0)
                 raise RuntimeError(log.read()[-2000:])
@@ -184,7 +201,7 @@ def _write_rooms(work: Workload) -> Path:
     for number, room in enumerate(work.rooms):
         folder = work.scratch / "rooms" / f"Area_{1 if number % 5 else 5}" / f"room_{number}" / "Annotations"
         folder.mkdir(parents=True)
-        xyz = room.points["coord"].astype(np.float64).round(3)
+        xyz = room.coord.astype(np.float64).round(3)
         for name, part in zip(S3DIS.classes, np.array_split(xyz[xyz[:, 2].argsort()], len(S3DIS.classes)), strict=True):
             table = pyarrow.table(
                 [*part.T.copy(), *(part.T * 997 % 256).astype(np.uint8, order="C")], names=list("xyzrgb")

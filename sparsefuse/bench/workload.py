@@ -15,16 +15,18 @@ from torch import Tensor
 
 from sparsefuse import io
 from sparsefuse.data import S3DIS, Blocks, GeneratedRooms, Room
-from sparsefuse.data.room import point_spacing
-from sparsefuse.errors import InputError, require_positive
+from sparsefuse.data.statistics import point_spacing
+from sparsefuse.errors import InputError
 from sparsefuse.ops.dispatch import has_fast_bfloat16
 from sparsefuse.structures import Points
+from sparsefuse.validation import PositiveInt, validated
 
 CHANNELS, CLASSES = 6, 13
 _PATCH, _SPACING = 58_000, 0.045  # a scan is cut and scaled into patches like the rooms that the sizes were chosen for
 
 
 class Workload:
+    @validated
     def __init__(
         self,
         data: str | None,
@@ -32,10 +34,9 @@ class Workload:
         against: str | None,
         to_label: Sequence[str] | None,
         device: str | None,
-        points: int,
+        points: PositiveInt,
         scratch: Path,
     ) -> None:
-        require_positive(points=points)
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         if device not in ("cpu", "cuda" if torch.cuda.is_available() else "cpu"):
             raise InputError(f"there is no device '{device}' here")
@@ -62,14 +63,15 @@ class Workload:
     def blocks(self, count: int, number: int) -> Points:
         """The first padded 2 m block of each of `count` rooms, each of `self.points` points in random order."""
         blocks, rng = Blocks(points=self.points), np.random.default_rng(number)
-        firsts = (next(blocks.cover(room, 0, number))[0] for room in self._some(len(self.rooms), number * count))
-        full = [block for block in firsts if len(block.rows) == self.points]
+        rooms = self._some(len(self.rooms), number * count)
+        firsts = ((room, next(blocks.sliding_windows(room, 0, number))) for room in rooms)
+        full = [(room, window) for room, window in firsts if len(window.rows) == self.points]
         if not full:
             raise InputError(f"no room's first block has {self.points} points: lower --points")
-        return self._batch([rng.permutation(blocks.sample(full[n % len(full)]).coord) for n in range(count)])
+        return self._batch([rng.permutation(blocks.sample(*full[n % len(full)]).coord) for n in range(count)])
 
     def whole_rooms(self, count: int, number: int) -> Points:
-        return self._batch([room.points["coord"] for room in self._some(count, number)])
+        return self._batch([room.coord for room in self._some(count, number)])
 
     def cloud(self, size: int, number: int) -> Points:
         """One cloud of that size at the rooms' own density: a square from a floor plan of them."""
@@ -83,14 +85,12 @@ class Workload:
         rooms = rooms[: 1 + np.searchsorted(np.cumsum([len(room) for room in rooms]), least)]
         across, pitch = int(len(rooms) ** 0.5 + 0.99), self._pitch
         return np.concatenate(
-            [room.points["coord"] + np.array([*divmod(n, across), 0], "f4") * pitch for n, room in enumerate(rooms)]
+            [room.coord + np.array([*divmod(n, across), 0], "f4") * pitch for n, room in enumerate(rooms)]
         )
 
     def voxels(self, count: int, number: int, size: float = 0.05) -> Tensor:
         """The occupied cells of `count` rooms, int32 [V, 4]."""
-        cells = [
-            np.unique((room.points["coord"] / size).astype(np.int32), axis=0) for room in self._some(count, number)
-        ]
+        cells = [np.unique((room.coord / size).astype(np.int32), axis=0) for room in self._some(count, number)]
         return torch.from_numpy(np.concatenate([np.insert(c, 0, b, axis=1) for b, c in enumerate(cells)])).to(
             self.device
         )

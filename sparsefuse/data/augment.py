@@ -1,60 +1,76 @@
-"""Random changes to a training sample. Each is called with the sample and its own generator.
+"""Random changes to a training sample. Each is called with the sample and a generator, and changes it in place."""
 
-One with `is_symmetry` changes nothing that a label depends on, and is also drawn for each extra vote in scoring.
-"""
-
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from annotated_types import Interval
 
-from sparsefuse.data.sample import Sample
+from sparsefuse.data.cloud import Cloud
 from sparsefuse.errors import InputError
 from sparsefuse.registry import register
+from sparsefuse.validation import Fraction, FractionBelowOne, PositiveFloat, validated
 
-Augmentation = Callable[[Sample, np.random.Generator], None]
+Augmentation = Callable[[Cloud, np.random.Generator], None]
+
+
+class Symmetry:
+    """Marks an augmentation that keeps every point and its label, so that it also serves at test time, for votes."""
+
+
+class PairAugmentation(ABC):
+    """An augmentation that also gets a second sample, which the earlier augmentations have been applied to.
+
+    It is called for the share `probability` of the samples.
+    """
+
+    probability: float = 1.0
+
+    @abstractmethod
+    def __call__(self, sample: Cloud, other: Cloud, rng: np.random.Generator) -> None: ...
 
 
 @register("augmentation")
 @dataclass(frozen=True)
-class RandomTurnAndFlip:
+class RandomTurnAndFlip(Symmetry):
     """One of the eight symmetries of a square, so that walls stay along the axes."""
 
-    is_symmetry = True
-
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> None:
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
         axes = [*rng.permutation(2), 2]
         sample.transform(np.eye(3)[axes] * np.array([*rng.choice([-1, 1], 2), 1])[:, None])
-        sample.place = None if sample.place is None else sample.place[:, axes]
+        if "to_bounds" in sample:
+            sample["to_bounds"] = sample.to_bounds[:, axes]
 
 
 @register("augmentation")
 @dataclass(frozen=True)
-class RandomRotate:
+class RandomRotate(Symmetry):
     """A turn about the vertical of up to `degrees` either way."""
 
     degrees: float = 180.0
-    is_symmetry = True
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> None:
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
         angle = np.radians(rng.uniform(-self.degrees, self.degrees))
         sample.transform(np.array([[np.cos(angle), -np.sin(angle), 0], [np.sin(angle), np.cos(angle), 0], [0, 0, 1]]))
 
 
 @register("augmentation")
+@validated
 @dataclass(frozen=True)
 class RandomScale:
     """One factor, or with `per_axis` one for each axis."""
 
-    low: float = 0.95
-    high: float = 1.05
+    low: PositiveFloat = 0.95
+    high: PositiveFloat = 1.05
     per_axis: bool = False
 
     def __post_init__(self) -> None:
-        if not 0 < self.low <= self.high:
-            raise InputError(f"RandomScale needs 0 < low <= high, not {self.low} and {self.high}")
+        if self.low > self.high:
+            raise InputError(f"RandomScale needs low <= high, not {self.low} and {self.high}")
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> None:
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
         sample.transform(np.eye(3) * rng.uniform(self.low, self.high, 3 if self.per_axis else None))
 
 
@@ -65,7 +81,7 @@ class RandomShift:
 
     distance: float = 0.1
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> None:
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
         sample.coord += rng.uniform(-self.distance, self.distance, 3)
 
 
@@ -76,39 +92,33 @@ class RandomJitter:
 
     sigma: float = 0.01
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> None:
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
         sample.coord += self.sigma * rng.standard_normal(sample.coord.shape, np.float32)
 
 
 @register("augmentation")
+@validated
 @dataclass(frozen=True)
 class RandomDropout:
     """Removes a random share of the points, from none up to `share`."""
 
-    share: float = 0.2
+    share: FractionBelowOne = 0.2
 
-    def __post_init__(self) -> None:
-        if not 0 <= self.share < 1:
-            raise InputError(f"RandomDropout needs a share from 0 to below 1, not {self.share}")
-
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> None:
-        count = len(sample.coord)
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
+        count = len(sample)
         sample.keep(np.sort(rng.permutation(count)[int(rng.uniform(0, self.share) * count) :]))
 
 
 @register("augmentation")
+@validated
 @dataclass(frozen=True)
 class RandomCrop:
     """Keeps a random stretch of x and of y, each with from `least` to all of the points. It varies the context."""
 
-    least: float = 0.5
+    least: Annotated[float, Interval(gt=0, le=1)] = 0.5
 
-    def __post_init__(self) -> None:
-        if not 0 < self.least <= 1:
-            raise InputError(f"RandomCrop needs a share above 0 and up to 1, not {self.least}")
-
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> None:
-        rows = np.arange(len(sample.coord))
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
+        rows = np.arange(len(sample))
         for axis in rng.permutation(2):
             share, along = rng.uniform(self.least, 1), sample.coord[rows, axis]
             start = np.clip(rng.uniform(-share, 1), 0, 1 - share)  # often against one end, which keeps a wall
@@ -125,7 +135,21 @@ class ColorJitter:
     brightness: float = 0.1
     shift: float = 0.02
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> None:
-        if sample.color is not None:
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
+        if "color" in sample:
             sample.color *= 1 + rng.uniform(-self.brightness, self.brightness)
             sample.color += rng.uniform(-self.shift, self.shift, 3)
+
+
+@register("augmentation")
+@validated
+@dataclass(frozen=True)
+class Mix3D(PairAugmentation):
+    """Lays a second sample over the first (Nekrasov et al.), so that the network relies less on context."""
+
+    probability: Fraction = 0.8
+
+    def __call__(self, sample: Cloud, other: Cloud, rng: np.random.Generator) -> None:
+        if "label" not in sample:
+            raise InputError("Mix3D needs a label for each point, and these shapes have one category each")
+        sample.extend(other)

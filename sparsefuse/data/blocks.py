@@ -1,146 +1,139 @@
-"""Square columns cut from rooms: at random for training, and as a cover for scoring."""
+"""Square windows of a room: at random for training, and as a sliding window for scoring."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
-from math import ceil
 from typing import NamedTuple
 
 import numpy as np
-from torch.utils.data import Dataset
 
-from sparsefuse.data.augment import Augmentation
+from sparsefuse.data.cells import join_ranges
+from sparsefuse.data.cloud import IGNORE, Cloud
 from sparsefuse.data.preprocessing import Preprocessing
 from sparsefuse.data.room import Room
-from sparsefuse.data.sample import IGNORE, Sample
-from sparsefuse.errors import InputError, require_positive
-from sparsefuse.ops.cpu.windows import NUDGE, RANK_BITS, cell_keys, draw_lots, local_coordinates, redrawn
+from sparsefuse.ops.cpu.windows import NUDGE, RANK_BITS, cell_keys, local_coordinates, points_in_window, rehashed
 from sparsefuse.registry import register
+from sparsefuse.validation import NonNegativeFloat, PositiveFloat, PositiveInt, validated
 
 
-class Block(NamedTuple):
-    room: Room
+class Window(NamedTuple):
+    """Which of a room's rows a block is made of. Its core is the square without the padding."""
+
     centre: np.ndarray  # [2]
-    rows: np.ndarray  # int64 [n]: the room's points that the network sees
-    core: np.ndarray  # bool [n]: which of them are not padding
-    seed: int = 0
+    seed: int
+    rows: np.ndarray  # int64 [n]: the points that the network sees
+    core: np.ndarray  # int64 [m]: all points of the core, seen or not
+    place_in_core: np.ndarray  # int64 [n]: where each of `rows` is in `core`, or -1 for padding
 
 
 @register("preprocessing")
 class Blocks(Preprocessing):
-    """Up to `points` points from a square of `size` metres and `padding` more on each side.
+    """Samples of up to `points` points from a square of `size` metres and `padding` more on each side.
 
     With a `spacing`, at most one point comes from each cube of that side, which evens out the density.
     Padding is context only: it is in neither the loss nor the prediction.
     """
 
+    @validated
     def __init__(
         self,
-        size: float = 2.0,
-        padding: float = 0.5,
-        points: int = 8192,
+        size: PositiveFloat = 2.0,
+        padding: NonNegativeFloat = 0.5,
+        points: PositiveInt = 8192,
         features: Sequence[str] = ("color",),
-        spacing: float = 0.0,
+        spacing: NonNegativeFloat = 0.0,
         fields: Sequence[str] = (),
         scales: Mapping[str, Sequence[float]] | None = None,
     ) -> None:
         super().__init__(points, features, fields, scales)
-        require_positive(size=size)
-        if padding < 0 or spacing < 0:
-            raise InputError(f"blocks need padding and spacing of 0 or more, not {padding} and {spacing}")
         self.size, self.padding, self.spacing = size, padding, spacing
 
-    def random(self, room: Room, rng: np.random.Generator) -> Block:
-        """A block around a random point, moved into the room as far as the blocks of `cover` lie."""
+    def random_sample(self, room: Room, rng: np.random.Generator) -> Cloud:
+        return self.sample(room, self.random_window(room, rng))
+
+    def random_window(self, room: Room, rng: np.random.Generator) -> Window:
+        """A window around a random point, moved into the room as far as the sliding windows lie."""
         half = np.minimum(self.size, room.extent[:2]) / 2
-        centre = room.points["coord"][rng.integers(len(room)), :2] + rng.uniform(-half, half) / 2
+        centre = room.coord[rng.integers(len(room)), :2] + rng.uniform(-half, half) / 2
         centre, seed = centre.clip(half, room.extent[:2] - half), int(rng.integers(1 << 62))
-        near = room.near(centre, self.size / 2 + self.padding)
-        if len(near) > (draws := (8 if self.spacing else 3) * self.points):  # a dense scan need not all be read
-            block = self._cut(room, centre, rng.choice(near, draws, replace=False), seed)[0]
-            if self.spacing or len(block.rows) == self.points:
-                return block
-        return self._cut(room, centre, near, seed)[0]
+        candidates = room.cells.near(centre, self.size / 2 + self.padding)
+        enough = (6 if self.spacing else 2) * self.points  # inside the window, for a draw as good as one from all
+        draws = 3 * enough // 2
+        while draws < len(candidates):  # a dense scan need not all be read
+            window, inside = self._cut(room, centre, rng.choice(candidates, draws, replace=False), seed)
+            if inside >= enough:
+                return window
+            draws *= 2
+        return self._cut(room, centre, candidates, seed)[0]
 
-    def cover(
-        self, room: Room, overlap: float, vote: int = 0, region: np.ndarray | None = None
-    ) -> Iterator[tuple[Block, np.ndarray]]:
-        """Evenly spread blocks whose cores hold every point, each with all the rows of its core.
+    def sliding_windows(
+        self, room: Room, overlap: float, vote: int = 0, boxes: np.ndarray | None = None
+    ) -> Iterator[Window]:
+        """Evenly spread windows whose cores hold every point. Only those over points are visited.
 
-        A block depends on the scene's extent, `vote` and its own points alone, so any tile that holds it gives the
-        same one. With a `region`, the lowest and highest x and y [2, 2], only blocks whose cores reach it are cut.
+        A window depends on the scene's extent, `vote` and its own points alone, so any tile that holds it gives the
+        same one. With `boxes`, the lowest and highest x and y [2, M, 2], only windows that reach one of them are cut.
         """
-        axes, reach = [], self.size / 2 + 2 * NUDGE
-        for side, (low, high) in zip(
-            room.extent[:2].tolist(), (room.corners if region is None else region).T, strict=True
-        ):
-            edge = min(self.size, side) / 2
-            centres = np.linspace(edge, side - edge, 1 + ceil((side - 2 * edge - NUDGE / 2) / self.stride(overlap)))
-            axes.append([(n, centres[n]) for n in np.flatnonzero((centres + reach >= low) & (centres - reach <= high))])
-        for (i, x), (j, y) in product(*axes):
-            centre, seed = np.array([x, y]), (vote << 48) + (int(i) << 24) + int(j)
-            block, core = self._cut(room, centre, room.near(centre, self.size / 2 + self.padding), seed)
-            if len(core):
-                yield block, core
+        extent, reach = room.extent[:2].astype(np.float64), self.size / 2 + 2 * NUDGE
+        first_centre = np.minimum(self.size, extent) / 2
+        steps = np.ceil((extent - 2 * first_centre - NUDGE / 2) / (self.size * (1 - overlap))).astype(np.int64)
+        stride = np.where(steps > 0, (extent - 2 * first_centre) / steps.clip(1), self.size)
+        low, high = self.occupied_boxes(room) if boxes is None else boxes
+        first = np.ceil((low - reach - first_centre) / stride).clip(0, steps).astype(np.int64)
+        last = np.floor((high + reach - first_centre) / stride).clip(0, steps).astype(np.int64)
+        for i, j in _grid_points_within(first, last):
+            centre, seed = np.array([i, j]) * stride + first_centre, (vote << 48) + (i << 24) + j
+            window, _ = self._cut(room, centre, room.cells.near(centre, self.size / 2 + self.padding), seed)
+            if len(window.core):
+                yield window
 
-    def stride(self, overlap: float) -> float:
-        """The most that the centres of neighbouring blocks lie apart."""
-        return self.size * (1 - overlap)
+    def occupied_boxes(self, room: Room, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Boxes [2, M, 2] that hold the points of those runs: their cells, or the points if a cell is over a window."""
+        if room.cells.cell_size <= self.size:
+            cells = room.cells.cells[runs]
+            return np.stack([cells, cells + 1]) * room.cells.cell_size
+        return np.stack([room.coord[join_ranges(*room.cells.runs[1:, runs]), :2]] * 2)
 
-    def sample(self, block: Block) -> Sample:
-        points = block.room.take(block.rows)
-        coord, place = local_coordinates(block.room.points["coord"], block.rows, block.centre, block.room.extent)
-        names = points.dtype.names or ()
-        return Sample(
-            coord,
-            np.ascontiguousarray(points["color"]) / np.float32(255) if "color" in names else None,
-            place,
-            np.where(block.core, points["label"], IGNORE).astype(np.int64),
-            points["normal"].astype(np.float32) if "normal" in names else None,
-            {name: points["fields"][name] for name in points.dtype["fields"].names or ()} if "fields" in names else {},
-        )
-
-    def check_room(self, room: Room, source: str) -> None:
-        self.check(self.sample(Block(room, np.zeros(2), np.zeros(1, np.int64), np.ones(1, bool))), source)
-
-    def _cut(self, room: Room, centre: np.ndarray, near: np.ndarray, seed: int) -> tuple[Block, np.ndarray]:
-        """The block, and the rows of `near` in its core. Each point draws its own lot, whatever the others are."""
-        coord, ids, half = room.points["coord"], room.points["row"], self.size / 2
-        rows, is_core, lots = draw_lots(coord, ids, near, centre, half, half + self.padding, seed)
-        chosen = np.arange(len(rows))
-        if self.spacing:  # sorting by cube also keeps neighbours close in memory
-            keys = cell_keys(coord, rows, lots, self.spacing, is_cube=True)
-            order = keys.argsort()
-            chosen = order[np.flatnonzero(np.diff(keys[order] >> RANK_BITS, prepend=~np.uint64(0)) != 0)]
-            lots = redrawn(lots[chosen])
-        if len(chosen) > self.points:
-            kept = np.flatnonzero(lots < np.partition(lots, self.points)[self.points])
-            chosen, lots = chosen[kept], lots[kept]
-        if not self.spacing:  # in an order that does not depend on the room's columns
-            chosen = chosen[cell_keys(coord, rows[chosen], lots, self.size / 32, is_cube=False).argsort()]
-        core = rows[is_core] if self.padding else rows
-        if len(core) and not is_core[chosen].any():  # a few stray points beside dense padding
-            chosen[0] = np.flatnonzero(is_core)[ids[core].argmin()]
-        return Block(room, centre, rows[chosen], is_core[chosen], seed), core
-
-
-class TrainingBlocks(Dataset[Sample]):
-    """An endless list of random blocks. Item `index` depends on `seed` and `index` alone, so a run resumes exactly."""
-
-    def __init__(self, rooms: Sequence[Room], blocks: Blocks, augment: Sequence[Augmentation], seed: int) -> None:
-        self.rooms, self.blocks, self.augment, self.seed = rooms, blocks, augment, seed
-        sizes = np.array([len(room) for room in rooms])
-        self._chance = sizes / sizes.sum()
-
-    def __getitem__(self, index: int) -> Sample:
-        room, rng = self._draw(index)
-        sample = self.blocks.sample(self.blocks.random(room, rng))
-        for change in self.augment:
-            change(sample, rng)
+    def sample(self, room: Room, window: Window) -> Cloud:
+        """Its x and y count from the window's centre. `to_bounds` is the distance to the room's sides and top."""
+        sample = room.take(window.rows)
+        del sample.attributes["coord"]
+        sample = sample.as_sample()
+        sample["coord"], sample["to_bounds"] = local_coordinates(room.coord, window.rows, window.centre, room.extent)
+        if "label" in sample:
+            sample.label[window.place_in_core < 0] = IGNORE
         return sample
 
-    def source(self, index: int) -> str:
-        return self._draw(index)[0].name
+    def _cut(self, room: Room, centre: np.ndarray, candidates: np.ndarray, seed: int) -> tuple[Window, int]:
+        """The window, and how many candidates lie in it. It samples those whose index and `seed` hash lowest."""
+        half = self.size / 2
+        rows, is_core, hashes = points_in_window(
+            room.coord, room.index, candidates, centre, half, half + self.padding, seed
+        )
+        chosen = np.arange(len(rows))
+        if self.spacing:  # sorting by cube also keeps neighbours close in memory
+            keys = cell_keys(room.coord, rows, hashes, self.spacing, is_cube=True)
+            order = keys.argsort()
+            is_first_in_cube = np.diff(keys[order] >> RANK_BITS, prepend=~np.uint64(0)) != 0
+            chosen = order[np.flatnonzero(is_first_in_cube)]
+            hashes = rehashed(hashes[chosen])
+        if len(chosen) > self.points:
+            lowest = np.flatnonzero(hashes < np.partition(hashes, self.points)[self.points])
+            chosen, hashes = chosen[lowest], hashes[lowest]
+        if not self.spacing:  # in an order that does not depend on the room's cells
+            chosen = chosen[cell_keys(room.coord, rows[chosen], hashes, self.size / 32, is_cube=False).argsort()]
+        if not self.padding:
+            return Window(centre, seed, rows[chosen], rows, chosen), len(rows)
+        in_core = np.flatnonzero(is_core)
+        if len(in_core) and not is_core[chosen].any():  # a few stray points beside dense padding
+            chosen[0] = in_core[room.index[rows[in_core]].argmin()]
+        place_in_core = np.full(len(rows), -1)
+        place_in_core[in_core] = np.arange(len(in_core))
+        return Window(centre, seed, rows[chosen], rows[in_core], place_in_core[chosen]), len(rows)
 
-    def _draw(self, index: int) -> tuple[Room, np.random.Generator]:
-        rng = np.random.default_rng([self.seed, index])
-        return self.rooms[rng.choice(len(self.rooms), p=self._chance)], rng
+
+def _grid_points_within(first: np.ndarray, last: np.ndarray) -> list[tuple[int, int]]:
+    """Each (i, j) that lies in any of the rectangles from `first` to `last` [M, 2], once and in order."""
+    depth, spans = int(last[:, 1].max()) + 1, last - first + 1
+    corners, keys = first[:, 0] * depth + first[:, 1], set()
+    for di, dj in np.ndindex(*spans.max(0)):
+        keys.update((np.unique(corners[(spans[:, 0] > di) & (spans[:, 1] > dj)]) + di * depth + dj).tolist())
+    return [divmod(key, depth) for key in sorted(keys)]

@@ -1,63 +1,112 @@
-"""Parsed data on disk, keyed by the files and settings that it came from."""
+"""Parses a data set's files once, into a cache that is keyed by those files and the settings they were read with."""
 
 import hashlib
 import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import torch
+import numpy as np
 from platformdirs import user_cache_path
 from rich.console import Console
 from rich.progress import track
 
+from sparsefuse.data.cloud import Cloud
+from sparsefuse.data.lazy import LazySequence
+from sparsefuse.data.records import POINTS_FILE, describe_records, open_records, write_records
 from sparsefuse.data.room import Room
+from sparsefuse.errors import InputError
+from sparsefuse.ops.cpu.threads import side_by_side
 
-_VERSION = 2  # raise it when parsing or the stored form changes
+_VERSION = 3  # raise it when parsing or the stored form changes
+_MAX_THREADS = 8
 _log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class RoomSource(NamedTuple):
+    """Where a room comes from. `read(*files)` returns its cloud, or yields it in chunks."""
+
     name: str
-    files: tuple[Path, ...]
-    read: Callable[[str, tuple[Path, ...]], Room]
+    files: Sequence[Path]
+    read: Callable[..., Cloud | Iterable[Cloud]]
 
 
-def cache_root(chosen: str | Path | None) -> Path:
+def cache_root(chosen: str | Path | None = None) -> Path:
     """`chosen`, or else $SPARSEFUSE_CACHE, or else the user's cache folder."""
     return Path(chosen or os.environ.get("SPARSEFUSE_CACHE") or user_cache_path("sparsefuse")).expanduser()
 
 
-def cached_rooms(sources: Sequence[RoomSource], cache: Path, settings: object = None) -> list[Room]:
-    """Each source as a memory-mapped room."""
-    folders = [entry(cache, source.name, source.files, settings) for source in sources]
-    missing = [(source, folder) for source, folder in zip(sources, folders, strict=True) if not folder.is_dir()]
+def cached_rooms(
+    sources: Iterable[RoomSource], cache: str | Path | None = None, settings: object = None
+) -> Sequence[Room]:
+    """Parses the sources that `cache` lacks, and returns a lazy sequence that maps a room each time it is indexed.
 
-    def store(job: tuple[RoomSource, Path]) -> None:
-        source, folder = job
-        with staging(folder) as staged:
-            source.read(source.name, source.files).save(staged)
+    A source is parsed again when the path, size or time of one of its files changes, or `repr(settings)` does.
+    """
+    root, entries, missing = cache_root(cache), [], []
+    for source in sources:
+        entry = _entry_name(source.name, source.files, settings)
+        entries.append((source.name, entry))
+        if not os.path.isdir(os.path.join(root, entry)):
+            missing.append((source, entry))
+    for _ in _parse_all(partial(_store_room, root), missing, root):
+        pass
+    return LazySequence(partial(_open_room, root), entries)
 
-    if missing:
-        parse_all(store, missing, cache)
-    return [Room.open(source.name, folder) for source, folder in zip(sources, folders, strict=True)]
+
+def cached_shapes(
+    files: Sequence[Path],
+    read: Callable[[Path], Iterable[Cloud]],
+    cache: str | Path | None = None,
+    settings: object = None,
+) -> Sequence[Cloud]:
+    """The same for a whole split of shapes. `read(file)` yields that file's shapes, each from `make_shape`."""
+    root = cache_root(cache)
+    folder = root / _entry_name("shapes", files, settings)
+    if not folder.is_dir():
+        parsed = _parse_all(lambda file: [(f"'{file}'", shape) for shape in read(file)], files, root)
+        with _staging(folder) as staged, (staged / POINTS_FILE).open("wb") as file:
+            ends = [0]
+            for records in write_records(file, (shape for shapes in parsed for shape in shapes), coord="<f4"):
+                ends.append(ends[-1] + len(records))
+            if len(ends) == 1:
+                raise InputError(f"'{files[0]}' holds no shapes" if files else "there are no files of shapes")
+            describe_records(staged, records.dtype)
+            np.save(staged / "rows.npy", np.column_stack([ends[:-1], ends[1:]]))
+    return LazySequence(partial(_open_shape, folder), np.load(folder / "rows.npy"))
 
 
-def entry(cache: Path, name: str, files: Iterable[Path], settings: object) -> Path:
-    """The folder for what is parsed from `files`. It changes with their paths, sizes and times, and with `settings`."""
-    stamps = [(str(file.resolve()), (stat := file.stat()).st_size, stat.st_mtime_ns) for file in files]
-    digest = hashlib.sha256(repr((_VERSION, stamps, settings)).encode()).hexdigest()[:16]
-    return cache / f"{Path(name).name[:50]}-{digest}"
+def _store_room(root: Path, job: tuple[RoomSource, str]) -> None:
+    source, entry = job
+    with _staging(root / entry) as staged:
+        chunks = source.read(*source.files)
+        Room.write(staged, f"room {source.name}", [chunks] if isinstance(chunks, Cloud) else chunks)
+
+
+def _open_room(root: Path, key: tuple[str, str]) -> Room:
+    name, entry = key
+    return Room.open(name, root / entry)
+
+
+def _open_shape(folder: Path, rows: np.ndarray) -> Cloud:
+    records, _ = open_records(folder)
+    return Cloud.from_records(records[slice(*rows)].copy())
+
+
+def _entry_name(name: str, files: Iterable[Path], settings: object) -> str:
+    stamps = [(os.path.realpath(file), (stat := os.stat(file)).st_size, stat.st_mtime_ns) for file in files]
+    digest = hashlib.sha256(repr((_VERSION, name, stamps, settings)).encode()).hexdigest()[:16]
+    return f"{os.path.basename(name)[:50]}-{digest}"
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
+def _staging(folder: Path) -> Iterator[Path]:
     """An empty folder that becomes `folder` in one step."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
@@ -71,8 +120,8 @@ def staging(folder: Path) -> Iterator[Path]:
                 raise
 
 
-def parse_all(parse: Callable[[Item], Result], items: Sequence[Item], cache: Path) -> list[Result]:
-    """On several threads, behind a progress bar."""
-    _log.info("Caching %d items in %s", len(items), cache)
-    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
-        return list(track(pool.map(parse, items), "Caching", len(items), console=Console(stderr=True)))
+def _parse_all(parse: Callable[[Item], Result], items: Sequence[Item], root: Path) -> Iterator[Result]:
+    """On several threads, behind a progress bar. Only a few results are held at a time."""
+    if items:
+        _log.info("Caching %d items in %s", len(items), root)
+        yield from track(side_by_side(parse, items, _MAX_THREADS), "Caching", len(items), console=Console(stderr=True))

@@ -1,63 +1,103 @@
 """Input features that `preprocess.features` can name. Each maps a sample of n points to float32 [n, width]."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
 import numpy as np
 
-from sparsefuse.data.sample import Sample
-from sparsefuse.errors import InputError
+from sparsefuse.data.cloud import Cloud
 from sparsefuse.ops.cpu.features import heights_above_lowest, neighbor_spread
 from sparsefuse.ops.cpu.neighbors import few_nearest
 from sparsefuse.registry import register
+from sparsefuse.validation import PositiveInt, validated
+
+Feature = TypeVar("Feature", bound=Callable[[Cloud], np.ndarray])
 
 
-class MissingInput(InputError):
-    """The message is what the data lacks."""
+class Inputs(NamedTuple):
+    """The attributes that are read beside `coord`. Data without a required one is refused."""
+
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+
+    @property
+    def fields(self) -> list[str]:
+        """All of them, by the names that a scan has for them."""
+        return [name.removeprefix("field:") for name in (*self.required, *self.optional)]
 
 
-def _needed(values: np.ndarray | None, what: str) -> np.ndarray:
-    if values is None:
-        raise MissingInput(what)
-    return values
+class Declaration(NamedTuple):
+    width: int | None = None  # None if it has to be measured
+    inputs: Inputs = Inputs(optional=("color", "normal"))
+
+
+@validated
+def feature(width: PositiveInt, inputs: Sequence[str] = ()) -> Callable[[Feature], Feature]:
+    """Decorator that declares a feature's width, and the attributes that it reads beside `coord`.
+
+    A name other than `color` and `normal` is read from the scan's field of that name. A feature that declares nothing
+    gets the colour and the normals that the data has, and its width is measured on one point.
+    """
+
+    def declare(function: Feature) -> Feature:
+        names = [inputs] if isinstance(inputs, str) else inputs
+        vars(function)["declaration"] = Declaration(width, Inputs(tuple(name for name in names if name != "coord")))
+        return function
+
+    return declare
+
+
+def declaration_of(function: Callable[..., np.ndarray]) -> Declaration:
+    return vars(function).get("declaration", Declaration())
 
 
 @register("feature")
-def color(sample: Sample) -> np.ndarray:
-    """Three: red, green and blue, from -1 to 1."""
-    return _needed(sample.color, "colour (red, green and blue)") * 2 - 1
+@feature(width=3, inputs=["color"])
+def color(sample: Cloud) -> np.ndarray:
+    """Red, green and blue, from -1 to 1."""
+    return sample.color * 2 - 1
 
 
 @register("feature")
-def normal(sample: Sample) -> np.ndarray:
-    """Three: the data's own unit normals."""
-    return _needed(sample.normal, "normals (nx, ny and nz)")
+@feature(width=3, inputs=["normal"])
+def normal(sample: Cloud) -> np.ndarray:
+    """The data's own unit normals."""
+    return sample.normal
 
 
 @register("feature")
-def position(sample: Sample) -> np.ndarray:
-    """Three: the sample's coordinates."""
+@feature(width=3)
+def position(sample: Cloud) -> np.ndarray:
+    """The sample's coordinates."""
     return sample.coord
 
 
 @register("feature")
-def elevation(sample: Sample) -> np.ndarray:
-    """One: the z of `position` alone."""
+@feature(width=1)
+def elevation(sample: Cloud) -> np.ndarray:
+    """The z of `position` alone."""
     return sample.coord[:, 2:]
 
 
 @register("feature")
-def room_bounds(sample: Sample) -> np.ndarray:
-    """Three: closeness to the room's bounding box along x, along y and at its top, from 1 on it to 0 far off."""
-    return np.exp(-2 * _needed(sample.place, "room bounds"))
+@feature(width=3)
+def room_bounds(sample: Cloud) -> np.ndarray:
+    """Closeness to the room's bounding box along x, along y and at its top, from 1 on it to 0 far off."""
+    return np.exp(-2 * sample.to_bounds)
 
 
 @register("feature")
-def local_shape(sample: Sample) -> np.ndarray:
-    """Three: how the 12 nearest points spread along x, y and z, from -1 for not at all. It does a normal's job."""
-    return 2 * neighbor_spread(sample.coord, few_nearest(sample.coord, sample.coord, min(12, len(sample.coord)))) - 1
+@feature(width=3)
+def local_shape(sample: Cloud) -> np.ndarray:
+    """How the 12 nearest points spread along x, y and z, from -1 for not at all. It does a normal's job."""
+    neighbors = few_nearest(sample.coord, sample.coord, min(12, len(sample)))
+    return 2 * neighbor_spread(sample.coord, neighbors) - 1
 
 
 @register("feature")
-def height(sample: Sample) -> np.ndarray:
-    """Eight: the height above the lowest point in squares of 0.5, 1.5, 4.5 and 13.5 m, on a log and a near scale.
+@feature(width=8)
+def height(sample: Cloud) -> np.ndarray:
+    """The height above the lowest point in squares of 0.5, 1.5, 4.5 and 13.5 m, as a logarithm and capped at 2 m.
 
     It stands in for the height above the ground, and does not change with the terrain's altitude.
     """

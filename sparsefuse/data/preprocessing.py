@@ -1,17 +1,20 @@
-"""What every `preprocess` section does: turning samples into a batch of features."""
+"""What every `preprocess` section does: drawing samples, and turning them into a batch of features."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.data.features import MissingInput
-from sparsefuse.data.sample import Sample
-from sparsefuse.errors import InputError, require_positive
+from sparsefuse.data.cloud import Cloud, field_attribute
+from sparsefuse.data.features import Inputs, declaration_of
+from sparsefuse.errors import InputError
 from sparsefuse.registry import lookup
 from sparsefuse.structures import Points
+
+_DESCRIPTIONS = {"color": "colour (red, green and blue)", "normal": "normals (nx, ny and nz)"}
 
 
 class Batch(NamedTuple):
@@ -19,8 +22,8 @@ class Batch(NamedTuple):
     label: Tensor  # int64 [N], or [B] for shapes that are classified
 
 
-class Preprocessing:
-    """`features` are registered ones. `fields` are a scan's own, each less its mean and over its spread in `scales`."""
+class Preprocessing(ABC):
+    """`features` are registered ones. `fields` are a scan's own, standardised by the mean and spread in `scales`."""
 
     def __init__(
         self,
@@ -29,52 +32,62 @@ class Preprocessing:
         fields: Sequence[str] = (),
         scales: Mapping[str, Sequence[float]] | None = None,
     ) -> None:
-        require_positive(points=points)
         if not (features or fields):
             raise InputError("preprocess.features must name at least one feature")
         self.points, self.features, self.fields, self.scales = points, list(features), list(fields), dict(scales or {})
-        self._features = [lookup(name, "feature") for name in features]
+        self._functions = [lookup(name, "feature") for name in features]
+        declared = [declaration_of(function).inputs for function in self._functions]
+        required = dict.fromkeys(
+            [*(name for inputs in declared for name in inputs.required), *map(field_attribute, fields)]
+        )
+        optional = dict.fromkeys(name for inputs in declared for name in inputs.optional if name not in required)
+        self.inputs = Inputs(tuple(required), tuple(optional))
+        if "label" in required:
+            raise InputError("a feature cannot have 'label' among its inputs: scans to label have none")
+
+    @abstractmethod
+    def random_sample(self, cloud: Any, rng: np.random.Generator) -> Cloud:
+        """A training sample from a room or a shape."""
 
     @property
     def channels(self) -> int:
         """The width of the features."""
-        return self._feat(self._probe()).shape[1]
+        one_point = Cloud(**dict.fromkeys(("coord", "color", "normal"), np.ones((1, 3), np.float32)))
+        widths = [
+            declaration_of(function).width or _columns(function(one_point)).shape[1] for function in self._functions
+        ]
+        return sum(widths) + len(self.fields)
 
-    @property
-    def needs(self) -> list[str]:
-        """Which of `color` and `normal` the features read."""
-        needed = []
-        for name in ("color", "normal"):
-            setattr(probe := self._probe(), name, None)
-            try:
-                self._feat(probe)
-            except (MissingInput, TypeError, AttributeError):  # a user's feature just uses what it finds
-                needed.append(name)
-        return needed
+    def check(self, cloud: Cloud, source: str) -> None:
+        """Refuses a room or a shape that lacks what the features read."""
+        for name in self.inputs.required:
+            if name not in cloud:
+                missing, inputs = _DESCRIPTIONS.get(name, f"field '{name}'"), ", ".join(self.features + self.fields)
+                raise InputError(f"{source} has no {missing}, which the model's input needs ({inputs})")
 
-    def check(self, sample: Sample, source: str) -> None:
-        """Refuses a sample, of any size, that lacks what the features read."""
-        try:
-            self._feat(sample)
-        except MissingInput as missing:
-            inputs = ", ".join(self.features + self.fields)
-            raise InputError(f"{source} has no {missing}, which the model's input needs ({inputs})") from None
-
-    def collate(self, samples: Sequence[Sample]) -> Batch:
+    def to_points(self, samples: Sequence[Cloud]) -> Points:
         coord = np.concatenate([sample.coord for sample in samples])
-        feat = np.concatenate([self._feat(sample) for sample in samples])
-        offset = np.cumsum([len(sample.coord) for sample in samples])
-        return Batch(Points(coord, feat, offset), torch.from_numpy(np.concatenate([s.label for s in samples])))
+        feat = np.concatenate([self._features_of(sample) for sample in samples])
+        return Points(coord, feat, np.cumsum([len(sample) for sample in samples]))
 
-    def _probe(self) -> Sample:
-        ones = np.ones((1, 3), np.float32)
-        return Sample(ones, ones, ones, np.zeros(1, np.int64), ones, dict.fromkeys(self.fields, ones[:, 0]))
+    def collate(self, samples: Sequence[Cloud]) -> Batch:
+        """Samples without a label for each point are classified by their `category`."""
+        labels = [sample.label if "label" in sample else sample.category[:1] for sample in samples]
+        return Batch(self.to_points(samples), torch.from_numpy(np.concatenate(labels)))
 
-    def _feat(self, sample: Sample) -> np.ndarray:
-        parts = [feature(sample) for feature in self._features]
+    def _features_of(self, sample: Cloud) -> np.ndarray:
+        parts = [_columns(function(sample)) for function in self._functions]
+        widths = [declaration_of(function).width for function in self._functions]
         for name in self.fields:
-            if name not in sample.fields:
-                raise MissingInput(f"field '{name}'")
-            mean, spread = self.scales.get(name, (0, 1))
-            parts.append(np.nan_to_num((sample.fields[name][:, None] - mean) / spread).clip(-8, 8))
+            mean, deviation = self.scales.get(name, (0, 1))
+            parts.append(np.nan_to_num((_columns(sample[field_attribute(name)]) - mean) / deviation).clip(-8, 8))
+            widths.append(1)
+        for name, part, width in zip(self.features + self.fields, parts, widths, strict=True):
+            if part.shape != (expected := (len(sample), width or part.shape[1])):
+                raise InputError(f"the input '{name}' must have the shape {list(expected)}, not {list(part.shape)}")
         return np.concatenate(parts, axis=1, dtype=np.float32)
+
+
+def _columns(values: np.ndarray) -> np.ndarray:
+    """[n] as [n, 1]."""
+    return values[:, None] if values.ndim == 1 else values

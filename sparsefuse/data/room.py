@@ -1,136 +1,154 @@
-"""A labelled scene, indexed so that a crop reads only the points near it."""
+"""A scene of any size, indexed so that a crop reads only the points near it."""
 
-from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from io import BytesIO
+from math import inf
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from sparsefuse.data.base import LabelledData, Split
+from sparsefuse.data.cells import CellIndex, choose_cell_size, join_ranges, sort_by_cell
+from sparsefuse.data.cloud import IGNORE, Cloud, concatenate, make_cloud
+from sparsefuse.data.records import POINTS_FILE, describe_records, open_records, write_records
 from sparsefuse.errors import InputError
-from sparsefuse.ops.cpu.windows import column_keys
-from sparsefuse.ops.kdtree import nearest_rows
 
-MAX_EXTENT = 1000.0  # metres, for a room; past this a scan's coordinates are kept in float64
-_COLUMNS = 64  # along x and along y
-_ARRAYS = ("points", "starts", "extent", "corners")
+MAX_ROOM_EXTENT = 1000.0  # metres. Up to this, float32 coordinates are finer than a tenth of a millimetre.
+MAX_EXTENT = 1e6
+CHUNK_POINTS = 1 << 20  # that are sorted or read at once
 
 
-@dataclass(frozen=True)
-class Room:
-    """`points` have `coord`, `label` and `row`, their place in the source; perhaps `color`, `normal` and `fields`."""
+class Room(Cloud):
+    """A scene: a cloud that is sorted by cell, in memory or mapped from a `folder`.
+
+    `coord` counts from the scene's lowest corner, and `extent` [3] is its size. `index` is each point's row in
+    its source.
+    """
 
     name: str
-    points: np.ndarray  # structured [N], in metres from the scene's lowest corner, sorted by column
-    starts: np.ndarray  # int64 [64·64 + 1]: the first point of each column
-    extent: np.ndarray  # [3], of the scene
-    corners: np.ndarray  # [2, 2]: the lowest and highest x and y of these points, which may be a part of the scene
+    records: np.ndarray  # structured [N], which the attributes are views of
+    cells: CellIndex
+    extent: np.ndarray
+    folder: Path | None
+
+    def __init__(
+        self, name: str, records: np.ndarray, cells: CellIndex, extent: np.ndarray, folder: Path | None = None
+    ) -> None:
+        super().__init__(**Cloud.from_records(records).attributes)
+        vars(self).update(name=name, records=records, cells=cells, extent=extent, folder=folder)
 
     @classmethod
     def from_arrays(
-        cls,
-        name: str,
-        coord: np.ndarray,
-        color: np.ndarray | None,
-        label: np.ndarray | int,
-        normal: np.ndarray | None = None,
-        fields: Mapping[str, np.ndarray] | None = None,
-        limit: float = MAX_EXTENT,
-    ) -> "Room":
-        """From finite coordinates [N, 3] in metres, colours [N, 3] in 0-255, labels [N] and so on."""
-        if len(coord) == 0:
-            raise InputError(f"room {name} has no points")
-        coord = coord - coord.min(0).astype(np.float64)
-        if (extent := coord.max(0)).max() > limit:
-            raise InputError(f"room {name} is {extent.max():.0f} long, past {limit:.0f}: is it not in metres?")
-        exact = "<f4" if extent.max() <= MAX_EXTENT else "<f8"
-        return cls.from_points(name, pack(coord, exact, np.arange(len(coord)), label, color, normal, fields), extent)
+        cls, name: str, coord: Any, color: Any, label: Any, normal: Any = None,
+        fields: Mapping[str, Any] | None = None, limit: float = MAX_ROOM_EXTENT,
+    ) -> "Room":  # fmt: skip
+        """A room in memory, from the arguments of `make_cloud`. Stray points aside, it may be `limit` metres long."""
+        cloud = make_cloud(f"room {name}", coord, color, IGNORE if label is None else label, normal, fields)
+        check_metres(cloud, f"room {name}", limit)
+        dtype, cells, extent = _write_sorted(file := BytesIO(), f"room {name}", [cloud])
+        return cls(name, np.frombuffer(file.getvalue(), dtype), cells, extent)
 
-    @classmethod
-    def from_points(cls, name: str, points: np.ndarray, extent: np.ndarray) -> "Room":
-        """From packed points of a scene of that extent: all of them, or a tile."""
-        x, y = points["coord"][:, 0], points["coord"][:, 1]
-        corners = np.array([[x.min(), y.min()], [x.max(), y.max()]])
-        columns = column_keys(points["coord"], corners, _COLUMNS)
-        starts = np.r_[0, np.bincount(columns, minlength=_COLUMNS**2).cumsum()]
-        return cls(name, points.take(columns.argsort(kind="stable")), starts, extent.astype(x.dtype), corners)
-
-    def save(self, folder: Path) -> None:
-        for field in _ARRAYS:
-            np.save(folder / f"{field}.npy", getattr(self, field))
+    @staticmethod
+    def write(
+        folder: Path, source: str, chunks: Iterable[Cloud], max_cell_size: float = inf, keep_float64: bool = False
+    ) -> None:
+        """Stores a scene for `open`, with only one chunk in memory at a time. `source` names it in errors."""
+        with (folder / POINTS_FILE).open("w+b") as file:
+            dtype, cells, extent = _write_sorted(file, source, chunks, max_cell_size, keep_float64)
+        cells.runs.tofile(folder / "cells.bin")
+        describe_records(folder, dtype, cell_size=cells.cell_size, extent=extent.tolist())
 
     @classmethod
     def open(cls, name: str, folder: Path) -> "Room":
-        """A saved room, with its points memory-mapped."""
-        points = np.load(folder / "points.npy", mmap_mode="r")
-        return cls(name, points, *(np.load(folder / f"{field}.npy") for field in _ARRAYS[1:]))
+        records, facts = open_records(folder)
+        runs = np.asarray(np.memmap(str(folder / "cells.bin"), np.int64, "r")).reshape(3, -1)
+        extent = np.array(facts["extent"], records["coord"].dtype)
+        return cls(name, records, CellIndex(facts["cell_size"], runs), extent, folder)
+
+    def take(self, rows: Any) -> Cloud:
+        is_numbers = isinstance(rows, np.ndarray) and rows.dtype.kind == "i"  # for which `take` is far faster
+        return Cloud.from_records(self.records.take(rows) if is_numbers else self.records[rows])
+
+    def chunks(self) -> Iterator[Cloud]:
+        """All points, a part at a time."""
+        for start in range(0, len(self), CHUNK_POINTS):
+            yield self.remapped().take(slice(start, start + CHUNK_POINTS))
+
+    def crop(self, runs: np.ndarray) -> "Room":
+        """Those runs of the cell index, given in rising order, as a room in memory with the same corner and extent."""
+        keys, starts, counts = self.cells.runs[:, runs]
+        order = starts.argsort()  # the records keep their order, so each chunk of the file is read once
+        new_starts = np.empty_like(starts)
+        new_starts[order] = counts[order].cumsum() - counts[order]
+        records, end = np.empty(counts.sum(), self.records.dtype), 0
+        for chosen in np.split(order, np.flatnonzero(np.diff(starts[order] // CHUNK_POINTS)) + 1):
+            rows = join_ranges(starts[chosen], counts[chosen])
+            self.remapped().records.take(rows, out=records[end : (end := end + len(rows))], mode="clip")
+        return Room(
+            self.name, records, CellIndex(self.cells.cell_size, np.stack([keys, new_starts, counts])), self.extent
+        )
+
+    def thinned(self, max_points: int) -> Cloud:
+        """Every so many points, in memory."""
+        step = -(-len(self) // max_points)
+        return concatenate([chunk.take(np.arange(0, len(chunk), step)) for chunk in self.chunks()])
+
+    def remapped(self) -> "Room":
+        """Pages that were read stay resident as long as their map does, so a pass over a large room maps it anew."""
+        return Room.open(self.name, self.folder) if self.folder else self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A loader's worker process maps the file again, and is not sent a copy of it."""
-        if isinstance(self.points, np.memmap) and self.points.filename:
-            return Room.open, (self.name, Path(self.points.filename).parent)
-        return Room, (self.name, *(getattr(self, field) for field in _ARRAYS))
-
-    def near(self, centre: np.ndarray, radius: float) -> np.ndarray:
-        """The rows of every column that touches the square of that half-side around `centre` [2]: int64 [M]."""
-        square = centre + np.array([[-1.0], [1.0]]) * (radius + 1e-3)
-        (x0, x1), (y0, y1) = np.divmod(column_keys(square, self.corners, _COLUMNS).astype(int), _COLUMNS)
-        firsts = np.arange(x0, x1 + 1) * _COLUMNS
-        return np.concatenate([np.arange(self.starts[first + y0], self.starts[first + y1 + 1]) for first in firsts])
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        return np.asarray(self.points).take(rows)
-
-    def __len__(self) -> int:
-        return len(self.points)
+        if self.folder:
+            return Room.open, (self.name, self.folder)
+        return Room, (self.name, self.records, self.cells, self.extent)
 
 
-def pack(
-    coord: np.ndarray,
-    exact: str,
-    row: np.ndarray,
-    label: np.ndarray | int,
-    color: np.ndarray | None,
-    normal: np.ndarray | None,
-    fields: Mapping[str, np.ndarray] | None,
-) -> np.ndarray:
-    """A room's points, with coordinates of the type `exact`."""
-    columns: dict[str, tuple[Any, Any]] = {
-        "coord": (coord, (exact, 3)),
-        "row": (row, "<i4"),
-        "label": (label, "<i2"),
-        "color": (color, ("u1", 3)),
-        "normal": (normal, ("<f2", 3)),
-    }
-    dtype = [(name, kind) for name, (values, kind) in columns.items() if values is not None]
-    points = np.empty(len(coord), dtype + ([("fields", [(name, "<f4") for name in fields])] if fields else []))
-    for name, _ in dtype:
-        points[name] = columns[name][0]
-    for name, values in (fields or {}).items():
-        points["fields"][name] = values
-    return points
+def check_metres(cloud: Cloud, source: str, limit: float = MAX_ROOM_EXTENT) -> None:
+    """Refuses a cloud that is longer than `limit` even without its outermost points."""
+    if len(cloud) and cloud.coord.max() - cloud.coord.min() > limit:
+        length = np.ptp(np.percentile(cloud.coord, [2, 98], axis=0, method="nearest"), axis=0).max()
+        if length > limit:
+            raise InputError(f"{source} is over {length:.0f} long, past {limit:.0f}: is it not in metres?")
 
 
-def point_spacing(coord: np.ndarray) -> float:
-    """The median distance from a point to its fourth nearest, among the points [N, 3] of one patch; NaN if too few."""
-    coord = np.unique(coord - coord[:1], axis=0)
-    if len(coord) < 50:
-        return float("nan")
-    asked = coord[:: max(1, len(coord) // 2000)]
-    return float(np.median(np.linalg.norm(coord[nearest_rows(coord, asked, 5)[:, -1]] - asked, axis=1)))
+def _write_sorted(
+    file: IO[bytes], source: str, chunks: Iterable[Cloud], max_cell_size: float = inf, keep_float64: bool = False
+) -> tuple[np.dtype, CellIndex, np.ndarray]:
+    """Writes the points as they come. Once their corner is known, rewrites them in place, sorted chunk by chunk."""
+    low, high, count = np.full(3, inf), np.full(3, -inf), 0
 
+    def numbered() -> Iterator[tuple[str, Cloud]]:
+        for chunk in filter(len, chunks):
+            yield source, Cloud(**{"index": np.arange(count, count + len(chunk)), **chunk.attributes})
 
-class RoomDataset(LabelledData):
-    is_labelled = True  # false where the rooms that are held out have no labels, and can only be exported
+    for records in write_records(file, numbered()):
+        low = np.minimum(low, [column.min() for column in records["coord"].T])
+        high = np.maximum(high, [column.max() for column in records["coord"].T])
+        count, unsorted_type = count + len(records), records.dtype
+    if count == 0:
+        raise InputError(f"{source} has no points")
+    extent = high - low
+    if not extent.max() <= MAX_EXTENT:
+        raise InputError(
+            f"{source} is {extent.max():.3g} m long, past {MAX_EXTENT:.0g}: it has a stray point, or is not in metres"
+        )
 
-    @abstractmethod
-    def rooms(self, split: Split) -> list[Room]: ...
-
-    def coverage(self, scored: int) -> str:
-        """A sentence for the report, on what the scored rooms stand for."""
-        return f"Scored {scored} rooms."
-
-    def export(self, room: Room, predicted: np.ndarray, folder: Path) -> None:
-        """Writes what a benchmark wants of a tested room, whose classes `predicted` [N] are in the source's order."""
+    is_compact = extent.max() <= MAX_ROOM_EXTENT and not keep_float64
+    cell_size, all_runs = None, []
+    for start in range(0, count, CHUNK_POINTS):
+        records = np.empty(min(CHUNK_POINTS, count - start), unsorted_type)
+        file.seek(start * records.itemsize)
+        file.readinto(records.view(np.uint8).data)  # type: ignore[attr-defined]
+        for axis in range(3):
+            records["coord"][:, axis] -= low[axis]
+        if is_compact:
+            records = Cloud.from_records(records).to_records(coord="<f4")
+        cell_size = cell_size or min(max_cell_size, choose_cell_size(records["coord"]))
+        order, runs = sort_by_cell(records["coord"], cell_size)
+        file.seek(start * records.itemsize)
+        file.write(records.take(order).view(np.uint8).data)
+        all_runs.append(runs + np.array([[0], [start], [0]]))
+    file.truncate()
+    assert cell_size is not None
+    return records.dtype, CellIndex.from_runs(cell_size, np.hstack(all_runs)), extent.astype(records["coord"].dtype)

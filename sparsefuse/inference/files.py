@@ -3,8 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,11 +17,13 @@ from rich.progress import Progress
 from sparsefuse import io
 from sparsefuse.errors import InputError, unknown
 from sparsefuse.inference.labeller import Labeller
-from sparsefuse.inference.outputs import Job, digest, plan
+from sparsefuse.inference.outputs import Job, file_digest, plan_jobs
 from sparsefuse.inference.picture import MAX_POINTS, save_picture
-from sparsefuse.io.files import is_las, read_chunks, reading, writing
+from sparsefuse.io.files import annotate, can_annotate, read_surface, write_as, writing
+from sparsefuse.io.format import Chunking, FieldLookup
 
-_CHUNK = 1 << 20
+_CHUNK_BYTES_PER_POINT = 250  # while a chunk is read and converted
+_SURFACE_POINTS = 4096
 _log = logging.getLogger(__name__)
 
 
@@ -44,19 +44,20 @@ def predict_files(
     if not options.get("device") and torch.cuda.is_available():
         options["device"] = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
     labeller = Labeller(checkpoint, **options)
-    if labeller.per_cloud:
+    if labeller.task.per_cloud:
         files = [file for file, _ in io.find(scans)][rank::ranks]
-        return _each(files, partial(_classify, labeller))
+        return _run_all(files, partial(_classify, labeller))
     if out is None:
         raise InputError("say where the labelled scans go, with -o FILE or -o FOLDER")
-    codes = _codes(class_map or {}, labeller)
+    codes = _classification_codes(class_map or {}, labeller)
     settings: dict[str, Any] = {
-        "checkpoint": digest(Path(checkpoint)),
+        "checkpoint": file_digest(Path(checkpoint)),
         "unit": labeller.unit,
         "dtype": labeller.dtype,
         "class_map": dict(class_map or {}),
+        "votes": labeller.task.evaluation.votes,
+        "overlap": labeller.task.evaluation.overlap,
     }
-    settings |= {"votes": labeller.voter.settings.votes, "overlap": labeller.voter.settings.overlap}
 
     def run(job: Job) -> None:
         if not overwrite and job.is_finished(settings):
@@ -64,13 +65,13 @@ def predict_files(
         console = Console(stderr=True)
         with Progress(console=console, transient=True, disable=rank > 0 or not console.is_terminal) as progress:
             advance = partial(progress.advance, progress.add_task(escape(job.source.name), total=1))
-            count = _label(labeller, job, codes, settings, advance)
+            count = _label_file(labeller, job, codes, settings, advance)
         _log.info("Wrote %s (%s points) and %s", job.target, f"{count:,}", job.picture.name)
 
-    _each(plan(scans, Path(out), suffix)[rank::ranks], run)
+    _run_all(plan_jobs(scans, Path(out), suffix)[rank::ranks], run)
 
 
-def _each(items: Sequence[Any], run: Callable[[Any], None]) -> None:
+def _run_all(items: Sequence[Any], run: Callable[[Any], None]) -> None:
     errors = []
     for item in items:
         try:
@@ -85,65 +86,65 @@ def _each(items: Sequence[Any], run: Callable[[Any], None]) -> None:
 
 
 def _classify(labeller: Labeller, file: Path) -> None:
-    with reading(file) as module:  # a mesh's vertices are not spread like the points that the model trained on
-        scan = module.sample_surface(file, 4096, 0) if file.suffix.lower() == ".off" else module.read(file)
-    with labeller.label([scan], f"'{file}'") as result:
-        ((number, confidence),) = result(slice(None))
-    print(f"{file}\t{labeller.classes[number]}\t{confidence:.3f}")
+    scan = read_surface(file, _SURFACE_POINTS, seed=0)  # a mesh's vertices are not spread like the training points
+    with labeller.label_chunks([scan], f"'{file}'") as read_results:
+        ((class_number, confidence),) = read_results(slice(None))
+    print(f"{file}\t{labeller.classes[class_number]}\t{confidence:.3f}")
 
 
-def _label(
+def _label_file(
     labeller: Labeller,
     job: Job,
     codes: np.ndarray | None,
     settings: Mapping[str, Any],
     advance: Callable[[float], None],
 ) -> int:
-    size, preprocess = min(_CHUNK, labeller.tile_points), labeller.preprocess
-    is_streamed = is_las(job.source) and is_las(job.target)
-    whole, preview = None if is_streamed else io.read(job.source), _Preview()
+    """Writes the labelled copy, its picture and its receipt. Returns the number of points."""
+    whole = None if can_annotate(job.source, job.target) else io.read(job.source)
     job.target.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        spool = Path(stack.enter_context(TemporaryDirectory(prefix=".sparsefuse-", dir=job.target.parent)), "records")
-        names = [*preprocess.fields, *preprocess.needs]
-        chunks = read_chunks(job.source, size, names, spool) if whole is None else [whole]
-        result = stack.enter_context(labeller.label(map(preview.add, chunks), f"'{job.source}'", spool.parent, advance))
+    with TemporaryDirectory(prefix=".sparsefuse-", dir=job.target.parent) as scratch:
+        chunk_points = int(np.clip(labeller.memory * 1e9 / _CHUNK_BYTES_PER_POINT, 1, Chunking().points))
+        chunking = Chunking(chunk_points, labeller.task.preprocess.inputs.fields, Path(scratch, "spool"))
+        preview = _Preview()
+        chunks = map(preview.add, io.read_chunks(job.source, chunking) if whole is None else [whole])
+        with (
+            labeller.label_chunks(chunks, f"'{job.source}'", Path(scratch), advance) as read_results,
+            writing(job.target) as partial_file,
+        ):
 
-        def added(rows: slice, old: Callable[[str], np.ndarray | None]) -> dict[str, np.ndarray]:
-            own = result(rows)
-            return _new_fields(labeller.labels(own)._asdict(), old, None if codes is None else codes[own["number"]])
+            def new_fields(rows: slice, existing: FieldLookup) -> dict[str, np.ndarray]:
+                results = read_results(rows)
+                new_codes = None if codes is None else codes[results["class_number"]]
+                return _output_fields(labeller.to_labels(results)._asdict(), existing, new_codes)
 
-        with writing(job.target) as (module, file):
             if whole is None:
-                module.annotate(job.source, file, job.target.suffix.lower(), size, added, spool)
+                annotate(job.source, partial_file, job.target.suffix, chunking, new_fields)
             else:
-                fields = added(slice(None), lambda name: whole.values(name) if whole.find(name) else None)
-                fields = {whole.find(name) or name: values for name, values in fields.items()}
-                module.write(file, replace(whole, fields=whole.fields | fields), job.target.suffix.lower())
-            preview.save(job, result(slice(None, None, preview.step))["number"], labeller.classes)
-            job.sign(file, settings)
+                write_as(partial_file, whole.with_fields(new_fields(slice(None), whole.get)), job.target.suffix)
+            preview.save(job, read_results(slice(None, None, preview.step))["class_number"], labeller.classes)
+            job.write_receipt(partial_file, settings)
     return preview.count
 
 
-def _new_fields(
-    fields: dict[str, np.ndarray], old: Callable[[str], np.ndarray | None], codes: np.ndarray | None
+def _output_fields(
+    labels: dict[str, np.ndarray], existing: FieldLookup, codes: np.ndarray | None
 ) -> dict[str, np.ndarray]:
     """A field of the scan's that has the name of a new one moves to `original_NAME`."""
-    for name in list(fields):
-        if (values := old(name)) is not None:
-            while old(name := f"original_{name}") is not None:
-                pass
+    fields = dict(labels)
+    for name in labels:
+        if (values := existing(name)) is not None:
+            while existing(name) is not None:
+                name = f"original_{name}"
             fields[name] = values
     if codes is not None:
-        before = old("classification")
-        fields["classification"] = np.where(
-            codes >= 0, codes.astype(np.uint8), np.uint8(0) if before is None else before
-        )
+        before = existing("classification")
+        kept = np.uint8(0) if before is None else before
+        fields["classification"] = np.where(codes >= 0, codes.astype(np.uint8), kept)
     return fields
 
 
-def _codes(class_map: Mapping[str, int], labeller: Labeller) -> np.ndarray | None:
-    """The `classification` of each class number, and of -1 last; -1 leaves it as it is."""
+def _classification_codes(class_map: Mapping[str, int], labeller: Labeller) -> np.ndarray | None:
+    """The code for each class number, with one more at the end for points that have none. -1 keeps a point's code."""
     numbers = {str(value): number for number, value in enumerate(labeller.checkpoint.label_values)}
     numbers |= {name: number for number, name in enumerate(labeller.classes)}
     codes = np.full(len(labeller.classes) + 1, -1)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sparsefuse.errors import InputError
-from sparsefuse.io.files import READ_ONLY, atomic, check_writable, find, is_scan
+from sparsefuse.io.files import atomic, check_writable, find, format_of, is_scan
 
 
 class Job(NamedTuple):
@@ -28,13 +28,13 @@ class Job(NamedTuple):
         receipt = self._receipt()
         if receipt.get("from") == self._origin(settings) and receipt["size"] == self.target.stat().st_size:
             return True
-        if receipt.get("sha256") != digest(self.target):
+        if receipt.get("sha256") != file_digest(self.target):
             raise InputError(f"'{self.target}' exists, and is not an untouched result: move it, or pass --overwrite")
         return False
 
-    def sign(self, written: Path, settings: Mapping[str, Any]) -> None:
+    def write_receipt(self, written: Path, settings: Mapping[str, Any]) -> None:
         """Called before `written` becomes the target, so that no result is ever without its receipt."""
-        receipt = {"from": self._origin(settings), "size": written.stat().st_size, "sha256": digest(written)}
+        receipt = {"from": self._origin(settings), "size": written.stat().st_size, "sha256": file_digest(written)}
         with atomic(self._receipt_file) as partial:
             partial.write_text(json.dumps(receipt), encoding="utf-8")
 
@@ -53,7 +53,7 @@ class Job(NamedTuple):
         return {"name": self.source.name, "size": stat.st_size, "time": stat.st_mtime_ns, **settings}
 
 
-def plan(scans: Sequence[str | Path], out: Path, suffix: str | None) -> list[Job]:
+def plan_jobs(scans: Sequence[str | Path], out: Path, suffix: str | None) -> list[Job]:
     """`out` with a scan's suffix is a file. Any other is a folder that mirrors the inputs, as `suffix` if given."""
     found, inside = [], out.resolve()
     for scan in map(Path, scans):  # an output folder within an input folder is not input
@@ -81,7 +81,7 @@ def plan(scans: Sequence[str | Path], out: Path, suffix: str | None) -> list[Job
     return list({job.target: job for job in jobs}.values())
 
 
-def digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     total = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 22):
@@ -91,5 +91,8 @@ def digest(path: Path) -> str:
 
 def _renamed(path: Path, suffix: str | None, is_taken: bool = False) -> Path:
     """Where `a.e57` and `a.ply` would meet, the first becomes `a.e57.ply`."""
-    suffix = f".{suffix.lstrip('.')}" if suffix else ".ply" if path.suffix.lower() in READ_ONLY else path.suffix
+    if suffix:
+        suffix = f".{suffix.lstrip('.')}"
+    else:
+        suffix = ".ply" if is_scan(path) and format_of(path).write is None else path.suffix
     return path.with_suffix(path.suffix + suffix if is_taken and suffix != path.suffix else suffix)

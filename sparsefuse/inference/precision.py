@@ -1,25 +1,42 @@
-"""Whether bfloat16 gives a scan the labels that float32 does."""
+"""Choosing bfloat16 for a large scan on a CPU, where it gives the labels that float32 does."""
 
-from collections.abc import Iterable
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
+import torch
 
-from sparsefuse.data import Blocks
-from sparsefuse.inference.tiles import Tile
-from sparsefuse.inference.voter import Voter
+from sparsefuse.data import Blocks, Room
+from sparsefuse.engines import engines_of
+from sparsefuse.inference.optimize import Optimized, optimize
+from sparsefuse.inference.predictor import Predictor
+from sparsefuse.ops.dispatch import has_fast_bfloat16
 
-PROBES = 8  # windows that are labelled in both types
-LEAST_WINDOWS = 150  # that a scan's points must fill, for the probes to repay their time
+_PROBES = 8  # windows that are labelled in both types
+_MIN_WINDOWS = 150  # that a scan's points must fill, for the probes to repay their time
 _ALLOWED = 0.001  # share of the labels that may differ
 
 
-def labels_agree(exact: Voter, fast: Voter, probes: Iterable[Tile]) -> bool:
-    """On one window of each probe, with two standard errors to spare."""
-    blocks, shares = exact.preprocess, []
-    assert isinstance(blocks, Blocks)
-    for room, _, region in probes:
-        windows = (block for block, _ in blocks.cover(room, exact.settings.overlap, 0, region))
-        block = max(windows, key=lambda block: block.core.sum())
-        a, b = (voter.probabilities([blocks.sample(block)], room.name).numpy().argmax(1) for voter in (exact, fast))
-        shares.append((a != b)[block.core].mean())
-    return bool(np.mean(shares) + 2 * np.std(shares) / len(shares) ** 0.5 <= _ALLOWED)
+def fastest_that_agrees(predictor: Predictor, room: Room) -> Predictor:
+    """The predictor in bfloat16 if that is allowed, faster and gives this room the same labels, or else as it is."""
+    is_large = len(room) >= _MIN_WINDOWS * predictor.preprocess.points
+    if not (predictor.may_use_bfloat16 and is_large and torch.device(predictor.device).type == "cpu"):
+        return predictor
+    model = cast(Optimized, predictor.model).model
+    if not (has_fast_bfloat16() and all(torch.bfloat16 in e.dtypes(torch.device("cpu")) for e in engines_of(model))):
+        return predictor
+    fast = replace(predictor, model=optimize(model, torch.bfloat16))
+    return fast if labels_agree(predictor, fast, room) else predictor
+
+
+def labels_agree(exact: Predictor, fast: Predictor, room: Room) -> bool:
+    """On the windows around a few points from across the room, with two standard errors to spare."""
+    blocks, differing = cast(Blocks, exact.preprocess), []
+    for probe in range(_PROBES):
+        room = room.remapped()
+        spot = room.coord[int((probe + 0.5) * len(room) / _PROBES), :2]
+        window = next(blocks.sliding_windows(room, exact.settings.overlap, boxes=np.array([[spot], [spot]])))
+        sample = blocks.sample(room, window)
+        a, b = (predictor.probabilities([sample], room.name).numpy().argmax(1) for predictor in (exact, fast))
+        differing.append((a != b)[window.place_in_core >= 0].mean())
+    return bool(np.mean(differing) + 2 * np.std(differing) / _PROBES**0.5 <= _ALLOWED)

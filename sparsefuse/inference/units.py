@@ -4,34 +4,50 @@ import logging
 
 import numpy as np
 
-from sparsefuse.data.room import point_spacing
+from sparsefuse.data.statistics import point_spacing
 from sparsefuse.errors import InputError
 
-_REFUSED, _DOUBTED = 8, 2.5  # times the spacing in training; feet for metres give 3.3
-_HOPELESS = 400  # which no order of a file's points explains
-_PATCH = 20_000
+# How many times the training data's spacing a scan's may be. Feet that are read as metres give 3.3.
+_WARN_RATIO, _REFUSE_RATIO = 2.5, 8
+_REFUSE_AT_ONCE_RATIO = 400  # in the first chunk alone, which no order of a file's points explains
+_PATCH_POINTS = 20_000
 _ADVICE = "give its unit with --unit mm, cm, ft or km, or insist with --unit m"
 _log = logging.getLogger(__name__)
 
 
 class UnitCheck:
-    """Measures the first points that arrive, [n, 3], against the spacing that the model trained on."""
+    """Compares a scan's spacing, as its chunks arrive, with the one that the model trained on, if that is known."""
 
-    def __init__(self, source: str, trained: float, first: np.ndarray) -> None:
-        self.source, self.trained, self.count = source, trained, len(first)
-        reach = abs(first[:, :2] - first[len(first) // 2, :2]).max(1)
-        self.spacing = point_spacing(first[np.argpartition(reach, _PATCH)[:_PATCH]] if len(first) > _PATCH else first)
-        if self.spacing > _HOPELESS * trained:
-            raise InputError(f"{self._finding()}: {_ADVICE}")
+    def __init__(self, source: str, trained: float | None) -> None:
+        self.source, self.trained = source, trained or 0.0
+        self.spacing, self.first_count, self.count, self.width = 0.0, 0, 0, 0.0
+        self._corners = np.empty((0, 2))
 
-    def finish(self, count: int, extent: np.ndarray) -> None:
-        """The first points may have been a thin sample of all `count`, as in a shuffled file."""
-        ratio = self.spacing / self.trained * (self.count / count) ** 0.5
-        if ratio > _REFUSED:
+    def add(self, coord: np.ndarray) -> None:
+        if not self.trained:
+            return
+        if not self.count:
+            distance = abs(coord[:, :2] - coord[len(coord) // 2, :2]).max(1)
+            patch = np.argpartition(distance, _PATCH_POINTS)[:_PATCH_POINTS] if len(coord) > _PATCH_POINTS else ...
+            self.spacing, self.first_count = point_spacing(coord[patch]), len(coord)
+            if self.spacing > _REFUSE_AT_ONCE_RATIO * self.trained:
+                raise InputError(f"{self._finding()}: {_ADVICE}")
+        self.count += len(coord)
+        if self.width < self.trained:  # past that, it no longer matters
+            x, y = coord[:, 0], coord[:, 1]
+            self._corners = np.r_[self._corners, [[x.min(), y.min()], [x.max(), y.max()]]]
+            self.width = np.ptp(self._corners, axis=0).max()
+
+    def finish(self) -> None:
+        """The first chunk may have been a thin sample of the whole, as in a shuffled file."""
+        if not self.count:
+            return
+        ratio = self.spacing / self.trained * (self.first_count / self.count) ** 0.5
+        if ratio > _REFUSE_RATIO:
             raise InputError(f"{self._finding()}: {_ADVICE}")
-        if count >= 1000 and extent[:2].max() < self.trained:
-            raise InputError(f"{self.source} is only {extent[:2].max():.3g} across. Unless it is in degrees, {_ADVICE}")
-        if ratio > _DOUBTED:
+        if self.count >= 1000 and self.width < self.trained:
+            raise InputError(f"{self.source} is only {self.width:.3g} across. Unless it is in degrees, {_ADVICE}")
+        if ratio > _WARN_RATIO:
             _log.warning("Check the unit: %s. If it is in feet, pass --unit ft", self._finding())
 
     def _finding(self) -> str:

@@ -1,11 +1,15 @@
 """NumPy files: a table [N, k], a structured array, or an archive of named arrays."""
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from sparsefuse.errors import InputError
-from sparsefuse.io.columns import from_unnamed
+from sparsefuse.io.chunks import Columns, scan_chunks
+from sparsefuse.io.columns import Header, infer_header
+from sparsefuse.io.format import Chunking, Format
 from sparsefuse.io.scan import Scan
 
 _TRIPLES = {
@@ -30,12 +34,36 @@ def read(path: Path) -> Scan:
     return Scan.from_columns(columns)
 
 
+def read_chunks(path: Path, chunking: Chunking) -> Iterator[Scan]:
+    """An archive comes in one piece."""
+    if not isinstance(array := np.load(path, mmap_mode="r"), np.ndarray):
+        array.close()
+        yield read(path)
+        return
+    _columns(array)  # refuses any other shape before its length is asked for
+
+    def blocks() -> Iterator[Columns]:
+        for start in range(0, len(array), chunking.points):  # mapped anew each time, so that its pages do not pile up
+            yield _columns(np.array(np.load(path, mmap_mode="r")[start : start + chunking.points]))
+
+    yield from scan_chunks(blocks, partial(_header, array.dtype))
+
+
 def from_array(array: np.ndarray) -> Scan:
+    columns = _columns(array)
+    return _header(array.dtype, columns).scan(columns)
+
+
+def _columns(array: np.ndarray) -> Columns:
     if array.dtype.names:
-        return Scan.from_columns({name: array[name] for name in array.dtype.names})
-    if array.ndim != 2 or array.dtype.kind not in "fiu" or array.shape[1] > 1000:
+        return [array[name] for name in array.dtype.names]
+    if array.ndim != 2 or array.dtype.kind not in "fiu" or not 0 < array.shape[1] <= 1000:
         raise InputError(f"it must hold numbers with a row for each point, not {array.dtype} {list(array.shape)}")
-    return from_unnamed(list(array.T))
+    return list(array.T)
+
+
+def _header(dtype: np.dtype, columns: Columns) -> Header:
+    return Header(dtype.names) if dtype.names else infer_header(columns)
 
 
 def write(path: Path, scan: Scan, suffix: str) -> None:
@@ -50,3 +78,6 @@ def write(path: Path, scan: Scan, suffix: str) -> None:
         columns |= scan.fields
         dtype = [(name, values.dtype, values.shape[1:]) for name, values in columns.items()]
         np.save(file, np.rec.fromarrays(list(columns.values()), dtype).view(dtype, np.ndarray))
+
+
+FORMAT = Format(read, write, read_chunks)

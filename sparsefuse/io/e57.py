@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsefuse.errors import InputError
+from sparsefuse.io.format import Format
 from sparsefuse.io.scan import MAX_POINTS, Scan, check_count, to_rgb
 
 _CARTESIAN = ["cartesianX", "cartesianY", "cartesianZ"]
@@ -73,3 +74,6 @@ def _read_scan(library: Any, image: Any, header: Any) -> dict[str, np.ndarray]:
     ):
         columns |= dict(zip(("red", "green", "blue"), rgb.T, strict=True))
     return columns | values
+
+
+FORMAT = Format(read)

@@ -2,51 +2,71 @@
 
 import os
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from zipfile import BadZipFile
 
 from sparsefuse.errors import InputError
+from sparsefuse.io.format import Chunking, Format, NewFields
 from sparsefuse.io.scan import Scan
 
-# Each suffix, and the module here that has its `read(path)` and perhaps its `write(path, scan, suffix)`.
+# Each suffix, and the module here that declares its `FORMAT`.
 FORMATS = {
     ".las": "las", ".laz": "las", ".ply": "ply", ".pcd": "pcd", ".e57": "e57", ".off": "off", ".npy": "arrays",
     ".npz": "arrays", ".xyz": "text", ".pts": "text", ".csv": "text", ".tsv": "text", ".txt": "text", ".asc": "text",
 }  # fmt: skip
-READ_ONLY = (".e57", ".off")
 
 
 def read(path: str | Path) -> Scan:
     """The whole scan. A missing, empty or damaged file is an `InputError` that names it."""
-    with reading(Path(path)) as module:
-        return module.read(Path(path))
+    with _reading(Path(path)) as format:
+        return format.read(Path(path))
 
 
-def read_chunks(path: Path, size: int, names: Sequence[str] | None = None, spool: Path | None = None) -> Iterator[Scan]:
-    """LAS and LAZ in runs of `size` points, with the inputs `names` or else everything. Other formats come whole.
+def read_chunks(path: str | Path, chunking: Chunking = Chunking()) -> Iterator[Scan]:  # noqa: B008
+    """The scan in pieces of about a million points. A format that cannot be read so comes in one piece."""
+    with _reading(path := Path(path)) as format:
+        if format.read_chunks is None:
+            yield format.read(path)
+        else:
+            yield from format.read_chunks(path, chunking)
 
-    A LAZ file is decompressed into `spool`, so that it need not be again.
-    """
-    with reading(path) as module:
-        yield from module.chunks(path, size, names, spool) if is_las(path) else [module.read(path)]
+
+def read_surface(path: Path, count: int, seed: int) -> Scan:
+    """`count` points drawn from a mesh's faces, with their normals. Any other file gives its own points."""
+    with _reading(path) as format:
+        return format.sample_surface(path, count, seed) if format.sample_surface else format.read(path)
 
 
 def write(path: str | Path, scan: Scan) -> None:
     """Writes in the format of the suffix. The file appears whole or not at all."""
-    with writing(Path(path)) as (module, partial):
-        module.write(partial, scan, Path(path).suffix.lower())
+    with writing(Path(path)) as partial:
+        write_as(partial, scan, Path(path).suffix)
+
+
+def write_as(path: Path, scan: Scan, suffix: str) -> None:
+    """Writes straight to `path`, in the format of `suffix`."""
+    writer = format_of(Path(f"scan{suffix}")).write
+    assert writer is not None
+    writer(path, scan, suffix.lower())
+
+
+def can_annotate(source: Path, target: Path) -> bool:
+    """Whether a labelled copy can be made in pieces, with neither file ever whole in memory."""
+    return format_of(source) is format_of(target) and format_of(source).annotate is not None
+
+
+def annotate(source: Path, path: Path, suffix: str, chunking: Chunking, new_fields: NewFields) -> None:
+    """Copies `source` straight to `path` with more fields, where `can_annotate` allows it."""
+    copier = format_of(source).annotate
+    assert copier is not None
+    copier(source, path, suffix.lower(), chunking, new_fields)
 
 
 def is_scan(path: Path) -> bool:
     return path.suffix.lower() in FORMATS
-
-
-def is_las(path: Path) -> bool:
-    return FORMATS.get(path.suffix.lower()) == "las"
 
 
 def find(paths: Iterable[str | Path]) -> list[tuple[Path, Path]]:
@@ -72,28 +92,27 @@ def find(paths: Iterable[str | Path]) -> list[tuple[Path, Path]]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[ModuleType]:
-    """The module that reads `path`. What goes wrong inside is blamed on the file."""
+def _reading(path: Path) -> Iterator[Format]:
+    """The format of `path`. What goes wrong inside is blamed on the file."""
     if not path.is_file():
         raise InputError(f"'{path}' {'is not a file' if path.exists() else 'does not exist'}")
-    module = _module(path)
+    format = format_of(path)
     if path.stat().st_size == 0:
         raise InputError(f"'{path}' is empty")
     with _blamed(f"cannot read '{path}'", "it is cut off or damaged: "):
-        yield module
+        yield format
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[tuple[ModuleType, Path]]:
-    """The module that writes `path`, and the place to write to."""
+def writing(path: Path) -> Iterator[Path]:
+    """The place to write a scan to, which then becomes `path`. What goes wrong inside is blamed on the file."""
     check_writable(path)
     with atomic(path) as partial, _blamed(f"cannot write '{path}'", ""):
-        yield _module(path), partial
+        yield partial
 
 
 def check_writable(path: Path) -> None:
-    _module(path)
-    if path.suffix.lower() in READ_ONLY:
+    if format_of(path).write is None:
         raise InputError(f"cannot write '{path}': {path.suffix} is only read. Use .ply or .laz")
 
 
@@ -115,10 +134,10 @@ def atomic(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def _module(path: Path) -> ModuleType:
+def format_of(path: Path) -> Format:
     if not is_scan(path):
         raise InputError(f"'{path}' is not in a known format: its name must end in {', '.join(FORMATS)}")
-    return import_module(f"sparsefuse.io.{FORMATS[path.suffix.lower()]}")
+    return import_module(f"sparsefuse.io.{FORMATS[path.suffix.lower()]}").FORMAT
 
 
 @contextmanager

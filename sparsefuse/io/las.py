@@ -1,73 +1,77 @@
 """LAS and LAZ, through laspy: whole, or a chunk at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
 from math import ceil, log10
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import laspy
 import numpy as np
 import pyproj
 
 from sparsefuse.errors import InputError
+from sparsefuse.io.format import Chunking, Format, NewFields
 from sparsefuse.io.las_limits import check_points, check_records
-from sparsefuse.io.scan import UNITS, Scan, check_count, match, numeric, to_rgb
+from sparsefuse.io.scan import UNITS, Scan, check_count, match, numeric
 
 _COLOR = ("red", "green", "blue")
 _UNIT_CODES = {9001: UNITS["m"], 9002: UNITS["ft"], 9003: UNITS["us-ft"]}
 _HORIZONTAL_KEY, _VERTICAL_KEY = 3076, 4099  # of GeoTIFF
-_CHUNK = 1 << 20
 
-Reference = tuple[tuple[float, float] | None, str | None]
-Additions = Callable[[slice, Callable[[str], np.ndarray | None]], Mapping[str, np.ndarray]]  # (rows, old field by name)
+
+class _Reference(NamedTuple):
+    unit: tuple[float, float] | None
+    crs: str | None
 
 
 def read(path: Path) -> Scan:
     with _open(path) as reader:
         header = reader.header
-        arrays = [records.array for records in _records(reader, _CHUNK)]  # a header's count is not trusted with memory
+        arrays = [
+            records.array for records in _records(reader, Chunking())
+        ]  # a stated count is not trusted with memory
     array = np.concatenate([np.empty(0, header.point_format.dtype()), *arrays])
     records = laspy.ScaleAwarePointRecord(array, header.point_format, header.scales, header.offsets)
     return _scan(records, header, _field_names(header), _reference(header))
 
 
-def chunks(path: Path, size: int, names: Sequence[str] | None, spool: Path | None = None) -> Iterator[Scan]:
-    """`names` may hold `color` and `normal` beside fields. What the file lacks is left out."""
-    peak = 0.0
+def read_chunks(path: Path, chunking: Chunking) -> Iterator[Scan]:
+    wanted, color_peak = chunking.wanted, 0.0
     with _open(path) as reader:
-        if (names is None or "color" in names) and "red" in reader.header.point_format.dimension_names:
-            for records in _records(reader, size, spool):  # one depth for the whole file
-                if (peak := max(peak, *(float(records[name].max()) for name in _COLOR))) > 255:
+        if (wanted is None or "color" in wanted) and "red" in reader.header.point_format.dimension_names:
+            for records in _records(reader, chunking):  # one depth for the whole file
+                color_peak = max(color_peak, *(float(records[name].max()) for name in _COLOR))
+                if color_peak > 255:
                     break
     with _open(path) as reader:
-        own, reference = _field_names(reader.header), _reference(reader.header)
-        if names is not None and "normal" not in names:
-            own = [found for name in names if (found := match(name, own))]
-        for records in _records(reader, size, spool):
-            yield _scan(records, reader.header, own, reference, peak)
+        names, reference = _field_names(reader.header), _reference(reader.header)
+        if wanted is not None and "normal" not in wanted:
+            names = [spelling for name in wanted if (spelling := match(name, names))]
+        for records in _records(reader, chunking):
+            yield _scan(records, reader.header, names, reference, color_peak)
 
 
-def annotate(source: Path, path: Path, suffix: str, size: int, added: Additions, spool: Path | None = None) -> None:
-    """Copies `source` record for record, with the fields that `added` gives for each run of rows."""
-    with _open(source) as reader, path.open("wb") as file:
+def annotate(source: Path, target: Path, suffix: str, chunking: Chunking, new_fields: NewFields) -> None:
+    """Copies `source` record for record."""
+    with _open(source) as reader, target.open("wb") as file:
+        names, start = _field_names(reader.header), 0
 
-        def fields(records: Any, start: int) -> dict[str, np.ndarray]:
-            own = _field_names(reader.header)
-            rows = slice(start, start + len(records))
-            new = added(rows, lambda name: np.array(records[found]) if (found := match(name, own)) else None)
-            return {match(name, own) or name: values for name, values in new.items()}
+        def fields_of(records: Any) -> dict[str, np.ndarray]:
+            def lookup(name: str) -> np.ndarray | None:
+                return np.array(records[spelling]) if (spelling := match(name, names)) else None
 
-        header, start = (
-            _with_fields(reader.header, fields(laspy.ScaleAwarePointRecord.zeros(0, header=reader.header), 0)),
-            0,
-        )
+            fields = new_fields(slice(start, start + len(records)), lookup)
+            return {match(name, names) or name: values for name, values in fields.items()}
+
+        no_records = laspy.ScaleAwarePointRecord.zeros(0, header=reader.header)
+        header = _with_fields(reader.header, fields_of(no_records))
         with laspy.LasWriter(file, header, suffix == ".laz", closefd=False) as writer:
-            for records in _records(reader, size, spool):
+            for records in _records(reader, chunking):
                 out = laspy.ScaleAwarePointRecord.zeros(len(records), header=header)
                 _copy_shared(records.array, out.array)
-                for name, values in fields(records, start).items():
+                for name, values in fields_of(records).items():
                     _set(out, name, values)
                 writer.write_points(out)
                 start += len(records)
@@ -80,8 +84,9 @@ def _copy_shared(old: Any, new: Any) -> None:
     shared = [name for name in old.dtype.names if new.dtype[name] == old.dtype[name]]
     moved = [name for name in old.dtype.names if old.dtype.fields[name] != new.dtype.fields[name]]
     leading = min((old.dtype.fields[name][1] for name in moved), default=old.itemsize)
-    run = [{"names": ["run"], "formats": [f"V{leading}"], "itemsize": own.itemsize} for own in (old, new)]
-    new.view(run[1])["run"] = old.view(run[0])["run"]
+    as_bytes = {"names": ["leading"], "formats": [f"V{leading}"]}
+    old_bytes, new_bytes = (array.view({**as_bytes, "itemsize": array.itemsize})["leading"] for array in (old, new))
+    new_bytes[:] = old_bytes
     for name in (name for name in shared if old.dtype.fields[name][1] >= leading):
         new[name] = old[name]
 
@@ -90,16 +95,17 @@ def write(path: Path, scan: Scan, suffix: str) -> None:
     """A scan from LAS keeps its header. Any other gets LAS 1.4, on the finest decimal grid that holds its extent."""
     if not np.isfinite(scan.xyz).all():
         raise InputError("LAS cannot hold the rows whose coordinates are NaN: write PLY, PCD, NumPy or text instead")
-    is_own = isinstance(scan.layout, laspy.LasHeader)
-    header = scan.layout if is_own else _new_header(scan)
+    is_from_las = isinstance(scan.layout, laspy.LasHeader)
+    header = scan.layout if is_from_las else _new_header(scan)
     fields = {
-        name: numeric(name, values, "LAS") for name, values in (scan.fields if is_own else scan.flat_fields()).items()
+        name: numeric(name, values, "LAS")
+        for name, values in (scan.fields if is_from_las else scan.flat_fields()).items()
     }
-    if not is_own:
+    if not is_from_las:
         fields = {_dimension(header, name, values): values for name, values in fields.items()}
     known = set(header.point_format.dimension_names)
     header = _with_fields(header, {name: values for name, values in fields.items() if name not in known})
-    color = scan.own_rgb() if is_own else None
+    color = scan.own_rgb() if is_from_las else None
     if scan.rgb is not None and (color is None or color is scan.rgb):
         color = scan.rgb.astype(np.uint16) * 257
     if color is not None and "red" not in known:
@@ -120,9 +126,9 @@ def _open(path: Path) -> Iterator[Any]:
         yield reader
 
 
-def _records(reader: Any, size: int, spool: Path | None = None) -> Iterator[Any]:
+def _records(reader: Any, chunking: Chunking) -> Iterator[Any]:
     """The first whole pass over a LAZ file leaves its plain records in `spool`, and later ones read them from there."""
-    header, count = reader.header, 0
+    header, count, size, spool = reader.header, 0, chunking.points, chunking.spool
     if spool is not None and spool.exists():
         with spool.open("rb") as file:
             while len(array := np.fromfile(file, header.point_format.dtype(), size)):
@@ -144,18 +150,15 @@ def _field_names(header: Any) -> list[str]:
     return [name for name in header.point_format.dimension_names if name not in ("X", "Y", "Z", *_COLOR)]
 
 
-def _scan(records: Any, header: Any, names: Sequence[str], reference: Reference, peak: float | None = None) -> Scan:
+def _scan(records: Any, header: Any, names: Sequence[str], reference: _Reference, peak: float | None = None) -> Scan:
     has_color = "red" in header.point_format.dimension_names and peak != 0
     stored = np.column_stack([records[name] for name in _COLOR]) if has_color else None
     fields = {name: np.array(records[name]) for name in names}
-    scan = Scan(
-        np.column_stack([records.x, records.y, records.z]), None, fields, reference[0], reference[1], stored, header
-    )
-    scan.rgb = None if stored is None else to_rgb(stored, peak)
-    return scan
+    xyz = np.column_stack([records.x, records.y, records.z])
+    return Scan(xyz, stored, fields, *reference, stored_rgb=stored, layout=header, color_peak=peak)
 
 
-def _reference(header: Any) -> Reference:
+def _reference(header: Any) -> _Reference:
     """The units and the CRS. A unit's own key goes before the one that the CRS's code implies."""
     crs = None
     with suppress(pyproj.exceptions.CRSError):
@@ -168,7 +171,8 @@ def _reference(header: Any) -> Reference:
                 vertical = vertical or axis.unit_conversion_factor
             elif not crs.is_vertical:
                 horizontal = horizontal or (float("nan") if crs.is_geographic else axis.unit_conversion_factor)
-    return (horizontal, vertical or horizontal) if horizontal else None, None if crs is None else crs.to_wkt()
+    unit = (horizontal, vertical or horizontal) if horizontal else None
+    return _Reference(unit, None if crs is None else crs.to_wkt())
 
 
 def _with_fields(header: Any, fields: Mapping[str, np.ndarray]) -> Any:
@@ -219,3 +223,6 @@ def _dimension(header: Any, name: str, values: np.ndarray) -> str:
         if match(dimension.name, [name]):
             return dimension.name if _fits(dimension, values) else f"original_{name}"
     return name
+
+
+FORMAT = Format(read, write, read_chunks, annotate)

@@ -6,6 +6,7 @@ import numpy as np
 import trimesh
 
 from sparsefuse.errors import InputError
+from sparsefuse.io.format import Format
 from sparsefuse.io.scan import Scan
 
 
@@ -35,3 +36,6 @@ def _load(path: Path) -> dict[str, np.ndarray]:
         if len(lines) <= (stated := sum(map(int, counts))):  # trimesh would return the faces that are left
             raise InputError(f"it is cut off: it states {stated:,} vertices and faces, and has {len(lines):,} lines")
         return trimesh.exchange.off.load_off(file)
+
+
+FORMAT = Format(read, sample_surface=sample_surface)

@@ -11,6 +11,7 @@ from pypcd4 import Encoding, MetaData, PointCloud
 
 from sparsefuse.errors import InputError
 from sparsefuse.io.columns import read_rows
+from sparsefuse.io.format import Format
 from sparsefuse.io.scan import MAX_POINTS, Scan, check_count, narrowed, numeric
 
 _SHIFTS = np.array([16, 8, 0], np.uint32)
@@ -36,15 +37,15 @@ def read(path: Path) -> Scan:
         header = MetaData.parse_header([line for line in lines if not line.upper().startswith("VERSION")])
         if sum(header.count) > 10_000:
             raise InputError(f"its header states {sum(header.count):,} values for each point, past the limit of 10,000")
-        dtype, room = header.build_dtype(), path.stat().st_size - file.tell()
+        dtype, bytes_left = header.build_dtype(), path.stat().st_size - file.tell()
         names = dtype.names or ()
         if header.data == Encoding.ASCII:
-            check_count(min(header.points, room), header.points)
+            check_count(min(header.points, bytes_left), header.points)
             rows = read_rows(file, header.points, len(names))
             flat = [narrowed(column, dtype[name]) for name, column in zip(names, rows.T, strict=True)]
         else:
-            room *= 1 if header.data == Encoding.BINARY else _LZF_GAIN
-            check_count(min(header.points, room // dtype.itemsize, MAX_POINTS), header.points)
+            max_bytes = bytes_left if header.data == Encoding.BINARY else bytes_left * _LZF_GAIN
+            check_count(min(header.points, max_bytes // dtype.itemsize, MAX_POINTS), header.points)
             table = PointCloud.from_fileobj(
                 BufferedReader(BytesIO(header.compose_header().encode() + file.read()))
             ).pc_data
@@ -85,3 +86,6 @@ def write(path: Path, scan: Scan, suffix: str) -> None:
     flat = [column for values in columns.values() for column in (values.T if values.ndim > 1 else [values])]
     with path.open("wb") as file:
         PointCloud(header, np.rec.fromarrays(flat, header.build_dtype())).save(file, Encoding.BINARY)
+
+
+FORMAT = Format(read, write)

@@ -1,6 +1,9 @@
 """PLY. The header gives a NumPy type, and NumPy reads the vertices. Faces and other elements are kept as bytes."""
 
+import os
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
@@ -11,7 +14,9 @@ import pyarrow
 import pyarrow.csv
 
 from sparsefuse.errors import InputError
-from sparsefuse.io.columns import read_rows
+from sparsefuse.io.chunks import Columns, scan_chunks
+from sparsefuse.io.columns import Header, read_rows
+from sparsefuse.io.format import Chunking, Format
 from sparsefuse.io.scan import Scan, check_count, narrowed, numeric
 
 _NAMES = {
@@ -29,6 +34,8 @@ class _Element(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """What writing a PLY back needs, beside its vertices."""
+
     encoding: str = "binary_little_endian"
     comments: tuple[str, ...] = ()
     names: tuple[str, ...] = ()  # of the vertex's properties
@@ -39,40 +46,75 @@ class Layout(NamedTuple):
 
 def read(path: Path) -> Scan:
     with path.open("rb") as file:
-        encoding, comments, elements = _header(file)
-        place = next((number for number, element in enumerate(elements) if element.name == "vertex"), None)
-        if place is None:
-            raise InputError("it has no vertex element")
-        order, vertex = _ORDERS[encoding], elements[place]
-        if any(line.split()[1] == "list" for line in vertex.lines[1:]):
-            raise InputError("its vertices have a list property, which is not supported")
-        dtype = np.dtype([(line.split(None, 2)[2], _type(line.split()[1], order)) for line in vertex.lines[1:]])
-        names, before = dtype.names or (), b"".join(_take(file, element, encoding) for element in elements[:place])
-        if encoding == "ascii":
-            text = _take(file, vertex, encoding).splitlines()
-            check_count(len(text), vertex.size)
-            rows = read_rows(text, vertex.size, len(names))
-            columns = {name: narrowed(column, dtype[name]) for name, column in zip(names, rows.T, strict=True)}
-        else:
-            check_count(min(vertex.size, (path.stat().st_size - file.tell()) // max(1, dtype.itemsize)), vertex.size)
-            table = np.fromfile(file, dtype, vertex.size)
-            columns = {name: table[name].astype(dtype[name].newbyteorder("=")) for name in names}
-        after = file.read()
-    lines = [
-        tuple(line for element in part for line in element.lines) for part in (elements[:place], elements[place + 1 :])
-    ]
+        header, dtype, layout = _open_vertices(file)
+        (columns,) = _vertex_blocks(file, dtype, layout, max(1, layout.size))
+        layout = layout._replace(after=(layout.after[0], file.read()))
+    return replace(header.scan(columns), layout=layout)
+
+
+def read_chunks(path: Path, chunking: Chunking) -> Iterator[Scan]:
+    with path.open("rb") as file:
+        header, dtype, layout = _open_vertices(file)
+        first_vertex = file.tell()
+
+        def blocks() -> Iterator[Columns]:
+            file.seek(first_vertex)
+            return _vertex_blocks(file, dtype, layout, chunking.points)
+
+        yield from scan_chunks(blocks, lambda columns: header)
+
+
+def _open_vertices(file: IO[bytes]) -> tuple[Header, np.dtype, Layout]:
+    """Reads up to the first vertex. The layout lacks the data that follows the vertices."""
+    encoding, comments, elements = _header(file)
+    position = next((number for number, element in enumerate(elements) if element.name == "vertex"), None)
+    if position is None:
+        raise InputError("it has no vertex element")
+    earlier, vertex, later = elements[:position], elements[position], elements[position + 1 :]
+    properties = [line.split(None, 2)[1:] for line in vertex.lines[1:]]
+    if any(kind == "list" for kind, _ in properties):
+        raise InputError("its vertices have a list property, which is not supported")
+    dtype = np.dtype([(name, _type(kind, _ORDERS[encoding])) for kind, name in properties])
     stated = {key: line.removeprefix(key) for line in comments for key in (_CRS, _UNIT) if line.startswith(key)}
-    comments = [line for line in comments if not line.startswith((_CRS, _UNIT))]
-    layout = Layout(encoding, tuple(comments), names, (lines[0], before), (lines[1], after), vertex.size)
     unit = tuple(map(float, stated[_UNIT].split())) if _UNIT in stated else None
-    return Scan.from_columns(columns, layout=layout, crs=stated.get(_CRS), unit=unit)
+    layout = Layout(
+        encoding,
+        comments=tuple(line for line in comments if not line.startswith((_CRS, _UNIT))),
+        names=dtype.names or (),
+        before=(_lines(earlier), b"".join(_take(file, element, encoding) for element in earlier)),
+        after=(_lines(later), b""),
+        size=vertex.size,
+    )
+    return Header(layout.names, {"crs": stated.get(_CRS), "unit": unit}), dtype, layout
+
+
+def _vertex_blocks(file: IO[bytes], dtype: np.dtype, layout: Layout, block_size: int) -> Iterator[Columns]:
+    """The vertices' columns, `block_size` rows at a time. A file with no vertices gives one empty block."""
+    if layout.encoding != "ascii":
+        bytes_left = os.fstat(file.fileno()).st_size - file.tell()
+        check_count(min(layout.size, bytes_left // max(1, dtype.itemsize)), layout.size)
+    for start in range(0, max(1, layout.size), block_size):
+        count = min(block_size, layout.size - start)
+        if layout.encoding == "ascii":
+            lines = _take(file, _Element("vertex", count, []), "ascii").splitlines()
+            if len(lines) != count:
+                check_count(start + len(lines), layout.size)
+            rows = read_rows(lines, count, len(layout.names))
+            yield [narrowed(column, dtype[name]) for name, column in zip(layout.names, rows.T, strict=True)]
+        else:
+            table = np.fromfile(file, dtype, count)
+            yield [table[name].astype(dtype[name].newbyteorder("=")) for name in layout.names]
+
+
+def _lines(elements: list[_Element]) -> tuple[str, ...]:
+    return tuple(line for element in elements for line in element.lines)
 
 
 def write(path: Path, scan: Scan, suffix: str) -> None:
     """New fields get CloudCompare's `scalar_` prefix, so that it opens them as scalar fields."""
-    is_own = isinstance(scan.layout, Layout) and scan.layout.size == len(scan)
-    layout: Layout = scan.layout if is_own else Layout()
-    color = scan.own_rgb() if is_own else scan.rgb
+    is_same_file = isinstance(scan.layout, Layout) and scan.layout.size == len(scan)
+    layout: Layout = scan.layout if is_same_file else Layout()
+    color = scan.own_rgb() if is_same_file else scan.rgb
     columns = dict(zip("xyz", narrowed(scan.xyz, "f4").T, strict=True))
     columns |= {} if color is None else dict(zip(("red", "green", "blue"), color.T, strict=True))
     for name, values in scan.flat_fields().items():
@@ -83,10 +125,13 @@ def write(path: Path, scan: Scan, suffix: str) -> None:
             values = narrowed(values.astype("f8"), "i4")
         name = re.sub(r"\s", "_", name)
         columns[name if name in (*layout.names, "nx", "ny", "nz", "alpha") else f"scalar_{name}"] = values
+    comments = list(layout.comments)
+    if scan.crs:
+        comments.append(_CRS + " ".join(scan.crs.split()))
+    if scan.unit:
+        comments.append(_UNIT + " ".join(map(str, scan.unit)))
     header = [
-        "ply", f"format {layout.encoding} 1.0", *layout.comments,
-        *([_CRS + " ".join(scan.crs.split())] if scan.crs else []),
-        *([_UNIT + " ".join(map(str, scan.unit))] if scan.unit else []),
+        "ply", f"format {layout.encoding} 1.0", *comments,
         *layout.before[0], f"element vertex {len(scan)}",
         *(f"property {_NAMES[values.dtype.str[1:]]} {name}" for name, values in columns.items()),
         *layout.after[0], "end_header\n",
@@ -141,3 +186,6 @@ def _take(file: IO[bytes], element: _Element, encoding: str) -> bytes:
                 raise InputError(f"it is cut off inside its {element.name} element")
             out.write(file.read(int(np.frombuffer(value, first)[0]) * item[0].itemsize) if item else b"")
     return out.getvalue()
+
+
+FORMAT = Format(read, write, read_chunks)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Scan:
     stored_rgb: np.ndarray | None = None  # the file's own colour values, at their own depth
     layout: Any = None  # what else its format needs to write the file back as it was
     doubt: str = ""  # why unnamed columns were not taken for colour
+    color_peak: float | None = None  # in a chunk of a file: the whole file's highest colour value, which sets its depth
 
     def __post_init__(self) -> None:
         self.xyz = np.asarray(self.xyz, np.float64)
@@ -44,7 +45,7 @@ class Scan:
         if self.rgb is not None:
             if np.shape(self.rgb) != self.xyz.shape:
                 raise InputError(f"rgb must be [{len(self)}, 3] to match xyz, not {list(np.shape(self.rgb))}")
-            self.rgb = to_rgb(np.asarray(self.rgb))
+            self.rgb = to_rgb(np.asarray(self.rgb), self.color_peak)
         self.fields = {name: np.asarray(values) for name, values in self.fields.items()}
         for name, values in self.fields.items():
             if values.shape[:1] != (len(self),):
@@ -72,23 +73,34 @@ class Scan:
         return cls(np.column_stack([columns[name] for name in axes]), stored, fields, stored_rgb=stored, **rest)
 
     def find(self, name: str) -> str | None:
+        """The scan's own spelling of a field's name, or None if it has no such field."""
         return match(name, self.fields)
 
+    def get(self, name: str) -> np.ndarray | None:
+        """The field of that name in any spelling, or None."""
+        return self.values(name) if self.find(name) else None
+
+    def with_fields(self, fields: Mapping[str, np.ndarray]) -> "Scan":
+        """A copy with more fields. One that it has already, in any spelling, gets the new values."""
+        return replace(self, fields=self.fields | {self.find(name) or name: values for name, values in fields.items()})
+
     def values(self, name: str) -> np.ndarray:
-        if (own := self.find(name)) is None:
+        if (spelling := self.find(name)) is None:
             raise unknown("field", name, self.fields)
-        return self.fields[own]
+        return self.fields[spelling]
 
     @property
     def normals(self) -> np.ndarray | None:
         """[N, 3], from the fields `nx`, `ny`, `nz` or `normal_x` and so on."""
         names = next((names for names in _NORMALS if all(map(self.find, names))), None)
-        return names and np.column_stack([self.values(name) for name in names])  # type: ignore[return-value]
+        return None if names is None else np.column_stack([self.values(name) for name in names])
 
     def own_rgb(self) -> np.ndarray | None:
         """The colour to write: `stored_rgb` while it still stands for `rgb`."""
         stored = self.stored_rgb
-        return stored if stored is not None and np.array_equal(to_rgb(stored), self.rgb) else self.rgb  # type: ignore[arg-type]
+        if stored is not None and np.array_equal(to_rgb(stored, self.color_peak), self.rgb):  # type: ignore[arg-type]
+            return stored
+        return self.rgb
 
     def flat_fields(self) -> dict[str, np.ndarray]:
         """The fields with one column each: [N, k] becomes `name_0`, `name_1` and so on."""
@@ -106,7 +118,7 @@ class Scan:
 
 def match(name: str, names: Collection[str]) -> str | None:
     """The one of `names` that is `name`, in any letter case and with or without spaces and underscores."""
-    return name if name in names else next((own for own in names if _key(own) == _key(name)), None)
+    return name if name in names else next((other for other in names if _key(other) == _key(name)), None)
 
 
 def to_rgb(color: np.ndarray, peak: float | None = None) -> np.ndarray | None:
@@ -146,5 +158,6 @@ def check_count(found: int, stated: int) -> None:
 
 
 def _key(name: str) -> str:
+    """What two spellings of a name have in common."""
     found = _WITH_UNIT.fullmatch(name)
     return re.sub(r"[\s_]", "", (found[1] if found else name).lower().removeprefix("scalar_"))

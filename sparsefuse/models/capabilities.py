@@ -18,4 +18,4 @@ class Capabilities(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> "Capabilities":
         """From a model or its class."""
-        return cls(**{name: getattr(model, name, default) for name, default in cls._field_defaults.items()})
+        return cls._make(getattr(model, name, default) for name, default in cls._field_defaults.items())

@@ -13,7 +13,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from sparsefuse.io.files import atomic
 from sparsefuse.models.checkpoint import read_checkpoint
-from sparsefuse.training.module import Learner
+from sparsefuse.training.module import TrainingModule
 
 
 class RunFiles(Checkpoint):
@@ -34,7 +34,7 @@ class RunFiles(Checkpoint):
         self._save(trainer, "last.ckpt", weights_only=False)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        score = cast(Learner, pl_module).score
+        score = cast(TrainingModule, pl_module).score
         if score is not None and (self.best is None or score > self.best):
             self.best = score
             self._save(trainer, "best.ckpt", weights_only=True)
@@ -64,7 +64,7 @@ class StopOnSigterm(Callback):
             signal.signal(signal.SIGTERM, lambda *_: setattr(pl_module, "is_signalled", True))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
-        if (args[-1] + 1) % trainer.accumulate_grad_batches == 0 and cast(Learner, pl_module).must_stop():
+        if (args[-1] + 1) % trainer.accumulate_grad_batches == 0 and cast(TrainingModule, pl_module).must_stop():
             trainer.should_stop, trainer.limit_val_batches = True, 0
 
 

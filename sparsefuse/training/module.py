@@ -13,18 +13,20 @@ from torch.utils.data import DataLoader, Sampler
 from sparsefuse.config import LoaderSettings
 from sparsefuse.data import Batch
 from sparsefuse.errors import InputError
-from sparsefuse.inference import Voter, optimize
+from sparsefuse.inference.predictor import Predictor
+from sparsefuse.inference.tasks import Task
 from sparsefuse.models.checkpoint import describe
 from sparsefuse.process import release_memory
 from sparsefuse.registry import build
 from sparsefuse.training.optimizers import build_optimizer, run_length
-from sparsefuse.training.tasks import Task
 
 _ADVICE = "The checkpoints are from before it. Check that data, or lower optimizer.lr"
 _CHECK_EVERY = 10  # steps, on a GPU, where reading a loss waits for the device
 
 
-class Learner(LightningModule):
+class TrainingModule(LightningModule):
+    """Lightning's view of a model and its task."""
+
     loss: nn.Module  # set for training
     spacing: float | None = None
     is_signalled = False  # this rank has had a SIGTERM
@@ -34,20 +36,10 @@ class Learner(LightningModule):
         super().__init__()
         self.model, self.config, self.task = model, config, task
         self.schedule, self.loader = build(config["schedule"]), LoaderSettings(**config["loader"])
-        self.blocks_seen = 0
+        self.samples_seen = 0
         self.metrics: dict[str, Any] = {}  # of the present weights; empty until they are scored
-        self._voter: Voter | None = None
-        self._unchecked: list[tuple[Tensor, int, int]] = []  # losses, with their steps and first samples
-        if model.in_channels != task.preprocess.channels:
-            raise InputError(
-                f"model.in_channels is {model.in_channels}, but preprocess.features="
-                f"{task.preprocess.features + task.preprocess.fields} are {task.preprocess.channels} wide"
-            )
-        if model.num_classes != len(task.classes):
-            raise InputError(f"model.num_classes is {model.num_classes}, but the data has {len(task.classes)} classes")
-        if getattr(model, "per_cloud", False) != task.per_cloud:
-            wanted = "each shape" if task.per_cloud else "each point"
-            raise InputError(f"{config['data']['type']} labels {wanted}, and {config['model']['type']} does not")
+        self._predictor: Predictor | None = None
+        self._pending_losses: list[tuple[Tensor, int, int]] = []  # losses, with their steps and first samples
 
     def train_dataloader(self) -> DataLoader:
         on_gpu = self.trainer.strategy.root_device.type == "cuda"
@@ -57,7 +49,7 @@ class Learner(LightningModule):
         return DataLoader(
             self.task.training_samples(self.config["seed"]),
             self.loader.batch_size,
-            sampler=_UnseenBlocks(self),
+            sampler=_UnseenSamples(self),
             num_workers=workers,
             collate_fn=self.task.preprocess.collate,
             pin_memory=on_gpu,
@@ -87,14 +79,14 @@ class Learner(LightningModule):
                     module.eval()
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
-        seed = np.random.SeedSequence([self.config["seed"], self.blocks_seen, self.global_rank]).generate_state(1)
+        seed = np.random.SeedSequence([self.config["seed"], self.samples_seen, self.global_rank]).generate_state(1)
         torch.manual_seed(int(seed[0]))  # Lightning restores no random state, and dropout must resume too
         loss = self.loss(self.model(batch.points), batch.label)
         self.metrics = {}
-        self._unchecked.append((loss.detach(), self.global_step + 1, self.blocks_seen))
-        if loss.is_cpu or len(self._unchecked) == _CHECK_EVERY:
+        self._pending_losses.append((loss.detach(), self.global_step + 1, self.samples_seen))
+        if loss.is_cpu or len(self._pending_losses) == _CHECK_EVERY:
             self._check_losses()
-        self.blocks_seen += len(batch.points.offset) * self.trainer.world_size
+        self.samples_seen += len(batch.points.offset) * self.trainer.world_size
         self.log("loss", loss, prog_bar=True, batch_size=len(batch.points.offset))
         return loss
 
@@ -104,14 +96,16 @@ class Learner(LightningModule):
         return self.is_stopped
 
     def _check_losses(self) -> None:
-        unchecked, self._unchecked = self._unchecked, []
-        values = torch.stack([loss for loss, _, _ in unchecked]).tolist() if unchecked else []
-        for value, (_, step, first) in zip(values, unchecked, strict=True):
+        pending, self._pending_losses = self._pending_losses, []
+        values = torch.stack([loss for loss, _, _ in pending]).tolist() if pending else []
+        for value, (_, step, first) in zip(values, pending, strict=True):
             if not isfinite(value):
-                samples = range(first, first + self.loader.batch_size * self.trainer.world_size)
+                indices = range(first, first + self.loader.batch_size * self.trainer.world_size)
+                samples = self.task.training_samples(self.config["seed"])
+                sources = dict.fromkeys(self.task.name_of(samples.cloud_number(index)) for index in indices)
                 raise InputError(
-                    f"the loss is {value} at step {step}, on training samples {first} to {samples[-1]} "
-                    f"({self.task.name_samples(self.config['seed'], samples)}). {_ADVICE}"
+                    f"the loss is {value} at step {step}, on training samples {first} to {indices[-1]} "
+                    f"({', '.join(sources)}). {_ADVICE}"
                 )
 
     def configure_optimizers(self) -> Any:
@@ -119,33 +113,32 @@ class Learner(LightningModule):
         # Lightning cannot clip the gradients of a fused optimizer under mixed precision.
         fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
         optimizer = build_optimizer(self.config["optimizer"], self.parameters(), fused)
-        factor = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda s: self.schedule(s, *length))
+        factor = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule(step, *length))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": factor, "interval": "step"}}
 
     def val_dataloader(self) -> DataLoader:
         """Step numbers. Every rank gets equally many, and skips those past the last."""
         ranks = self.trainer.world_size
-        numbers = range(self.global_rank, ceil(self.task.steps / ranks) * ranks, ranks)
+        numbers = range(self.global_rank, ceil(self.task.num_steps / ranks) * ranks, ranks)
         return DataLoader(numbers, batch_size=None)  # type: ignore[arg-type]
 
     def on_validation_epoch_start(self) -> None:
         self._check_losses()
-        task = self.task
-        task.reset()
-        self._voter = Voter(optimize(self.model), task.preprocess, task.evaluation, task.augment, self.device)
+        self.task.reset()
+        self._predictor = self.task.predictor(self.model, self.device)
 
     def validation_step(self, number: int, index: int) -> None:
-        if number < self.task.steps and not self.is_signalled:
-            assert self._voter is not None
-            self.task.score(self._voter, number)
+        if number < self.task.num_steps and not self.is_signalled:
+            assert self._predictor is not None
+            self.task.score(self._predictor, number)
 
     def on_validation_epoch_end(self) -> None:
-        self._voter = None
+        self._predictor = None
         release_memory()  # scoring takes other sizes on other threads, which training would never use again
         if self.must_stop():  # some steps were skipped
             self.trainer.should_stop = True
         elif not self.trainer.sanity_checking:
-            self.metrics = self.task.result()
+            self.metrics = self.task.result(self.device)
             logged = {key: self.metrics[key] for key in (self.task.headline, "oa") if key in self.metrics}
             self.log_dict(logged, prog_bar=True, batch_size=1)
 
@@ -160,21 +153,21 @@ class Learner(LightningModule):
         data = self.task.data
         facts = {"miou": self.metrics.get("miou"), "score": self.score, "spacing": self.spacing}
         labels = {"label_values": list(data.label_values), "ignore_value": data.ignore_value}
-        checkpoint.update(describe(self.config, self.task.classes, **facts, **labels), blocks_seen=self.blocks_seen)
+        checkpoint.update(describe(self.config, self.task.classes, **facts, **labels), blocks_seen=self.samples_seen)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.blocks_seen = checkpoint["blocks_seen"]
+        self.samples_seen = checkpoint["blocks_seen"]
 
 
-class _UnseenBlocks(Sampler[int]):
-    """This rank's share of the next epoch of blocks. It starts where training stands, even in mid-epoch."""
+class _UnseenSamples(Sampler[int]):
+    """This rank's share of the next epoch of samples. It starts where training stands, even in mid-epoch."""
 
-    def __init__(self, module: Learner) -> None:
+    def __init__(self, module: TrainingModule) -> None:
         self.module = module
 
     def __len__(self) -> int:
         return self.module.loader.steps_per_epoch * self.module.loader.batch_size
 
     def __iter__(self) -> Iterator[int]:
-        first, ranks = self.module.blocks_seen + self.module.global_rank, self.module.trainer.world_size
+        first, ranks = self.module.samples_seen + self.module.global_rank, self.module.trainer.world_size
         yield from range(first, first + len(self) * ranks, ranks)

@@ -9,8 +9,8 @@ from torch.optim.adamw import adamw
 
 from sparsefuse.ops.muon import muon_step
 
-_NARROW = 16  # a weight with fewer inputs or outputs is left to AdamW
-_ADAM_SIZE = 0.2  # the usual root mean square of AdamW's step
+_MIN_SIDE = 16  # a weight with fewer inputs or outputs is left to AdamW
+_ADAMW_STEP_RMS = 0.2  # the usual root mean square of AdamW's step
 
 
 class Muon(torch.optim.Optimizer):
@@ -32,21 +32,21 @@ class Muon(torch.optim.Optimizer):
             narrow: list[Tensor] = []
             wide: list[Tensor] = []
             for weight in (weight for weight in group["params"] if weight.grad is not None):
-                (wide if weight.ndim > 1 and min(weight.shape[:2]) >= _NARROW else narrow).append(weight)
+                (wide if weight.ndim > 1 and min(weight.shape[:2]) >= _MIN_SIDE else narrow).append(weight)
             self._adamw(narrow, group)
             grads: Any = [weight.grad for weight in wide]
-            decay, rate = 1 - group["lr"] * group["weight_decay"], group["lr"] * _ADAM_SIZE
-            muon_step(wide, grads, self._kept(wide, "exp_avg"), group["momentum"], decay, rate)
+            decay, rate = 1 - group["lr"] * group["weight_decay"], group["lr"] * _ADAMW_STEP_RMS
+            muon_step(wide, grads, self._state_tensors(wide, "exp_avg"), group["momentum"], decay, rate)
         return loss
 
     def _adamw(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         counts = [self.state[weight].setdefault("step", torch.zeros(())) for weight in weights]
-        moments = self._kept(weights, "exp_avg"), self._kept(weights, "exp_avg_sq")
+        moments = self._state_tensors(weights, "exp_avg"), self._state_tensors(weights, "exp_avg_sq")
         settings = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "foreach": True}
         grads: Any = [weight.grad for weight in weights]
         adamw(weights, grads, *moments, [], counts, lr=group["lr"], weight_decay=group["weight_decay"], **settings)  # type: ignore[arg-type]
 
-    def _kept(self, weights: list[Tensor], name: str) -> list[Tensor]:
+    def _state_tensors(self, weights: list[Tensor], name: str) -> list[Tensor]:
         for weight in weights:
             if name not in self.state[weight]:
                 self.state[weight][name] = torch.zeros_like(weight)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from sparsefuse.errors import InputError, require_positive
+from sparsefuse.errors import InputError
 from sparsefuse.registry import build, register, takes
 from sparsefuse.training.muon import Muon
+from sparsefuse.validation import PositiveFloat, PositiveInt, validated
 
 for _optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, Muon):
     register("optimizer")(_optimizer)
@@ -32,15 +33,13 @@ def run_length(batches_per_epoch: int, trainer: dict[str, Any]) -> tuple[int, in
 
 
 @register("schedule")
+@validated
 @dataclass(frozen=True)
 class StepDecay:
     """Multiplies the rate by `factor` every `epochs` epochs."""
 
-    epochs: int = 20
-    factor: float = 0.5
-
-    def __post_init__(self) -> None:
-        require_positive(epochs=self.epochs, factor=self.factor)
+    epochs: PositiveInt = 20
+    factor: PositiveFloat = 0.5
 
     def __call__(self, step: int, steps_per_epoch: int, total_steps: int) -> float:
         return self.factor ** (step // (self.epochs * steps_per_epoch))

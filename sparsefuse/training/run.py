@@ -23,17 +23,18 @@ from sparsefuse.config import as_dict, as_literal, as_source, load_config, make_
 from sparsefuse.data import LabelledData
 from sparsefuse.engines import engines_of
 from sparsefuse.errors import InputError
+from sparsefuse.inference.tasks import build_task
 from sparsefuse.io.files import atomic
 from sparsefuse.models.checkpoint import Checkpoint, read_checkpoint
 from sparsefuse.ops.dispatch import has_fast_bfloat16
 from sparsefuse.registry import build
 from sparsefuse.training.callbacks import AtomicCheckpointIO, ProgressBar, RunFiles, StopOnSigterm
+from sparsefuse.training.class_weights import class_weights
 from sparsefuse.training.folders import claim, folder_to_resume, new_folder
-from sparsefuse.training.metrics import report
-from sparsefuse.training.module import Learner
+from sparsefuse.training.module import TrainingModule
 from sparsefuse.training.optimizers import run_length
-from sparsefuse.training.survey import class_weights
-from sparsefuse.training.tasks import Task
+from sparsefuse.training.report import class_table, report
+from sparsefuse.validation import check_arguments
 
 _SECTIONS = ("model", "data", "preprocess", "loss", "optimizer", "schedule")
 _TRAINER_DEFAULTS = {"devices": 1, "num_sanity_val_steps": 0, "log_every_n_steps": 10, "enable_model_summary": False}
@@ -58,17 +59,19 @@ def train(
 
     seed_everything(settings.seed, verbose=False)
     values = as_dict(settings)
-    task = Task.of(values, build(values["data"]))
+    check_arguments(Trainer, values["trainer"], "trainer")
+    data = build(values["data"])
     if last:
-        _check_unchanged(last, values, task.data, ("model", "preprocess", "optimizer"))
-    module = Learner(build(values["model"]), values, task)
+        _check_unchanged(last, values, data, ("model", "preprocess", "optimizer"))
+    module = _training_module(values, data, build(values["model"]))
     if values["init_from"] and not last:
         fresh = read_checkpoint(values["init_from"]).initialize(module.model)
         _log.info("Starting from %s; new weights: %s", values["init_from"], ", ".join(fresh) or "none")
+    module.task.load(data, ["train", "val"])
     _fit_to_data(module, last)
 
     files = RunFiles(folder, as_source(settings), values["trainer"].get("enable_checkpointing", True))
-    with _session(settings, module, folder, files, resume) as trainer:
+    with _trainer(settings, module, folder, files, resume) as trainer:
         trainer.fit(module, ckpt_path=folder / "last.ckpt" if last else None, weights_only=True)
         if module.is_stopped:
             _log.warning("Stopped by SIGTERM after step %d, which is saved: go on with --resume", trainer.global_step)
@@ -82,37 +85,43 @@ def test(
 ) -> dict[str, Any]:
     """Scores a checkpoint on the held-out data, and returns what it writes to `metrics.json`."""
     stored = read_checkpoint(checkpoint)
-    data = {key: value for key, value in stored.config["data"].items() if key != "cache"}  # another machine's
-    settings = make_config(as_literal({**stored.config, "data": data, "trainer": {}}), overrides)
+    portable = {key: value for key, value in stored.config["data"].items() if key != "cache"}  # another machine's
+    settings = make_config(as_literal({**stored.config, "data": portable, "trainer": {}}), overrides)
     values = as_dict(settings)
-    task = Task.of(values, build(values["data"]))
-    _check_unchanged(stored, values, task.data, ("model", "preprocess"))
+    check_arguments(Trainer, values["trainer"], "trainer")
+    data = build(values["data"])
+    _check_unchanged(stored, values, data, ("model", "preprocess"))
     folder = new_folder(work_dir, Path(checkpoint).with_name(f"test_{Path(checkpoint).stem}"))
-    module = Learner(stored.restore(**values["model"]), values, task)
-    task.load(train=False)
-    task.export_to = folder
-    with _session(settings, module, folder) as trainer:
-        return _score(trainer, module, folder, {"step": stored.step, "noise": task.evaluation.noise})
+    module = _training_module(values, data, stored.restore(**values["model"]))
+    module.task.load(data, ["val"])
+    module.task.export_to = folder
+    with _trainer(settings, module, folder) as trainer:
+        return _score(trainer, module, folder, {"step": stored.step, "noise": module.task.evaluation.noise})
 
 
-def _fit_to_data(module: Learner, last: Checkpoint | None) -> None:
-    """Reads the data, and settles what depends on it: the input fields' scales and the classes' weights."""
+def _training_module(config: dict[str, Any], data: LabelledData, model: torch.nn.Module) -> TrainingModule:
+    task = build_task(config, data.classes, model)
+    task.check(data, model)
+    return TrainingModule(model, config, task)
+
+
+def _fit_to_data(module: TrainingModule, last: Checkpoint | None) -> None:
+    """Settles what depends on the training data: the input fields' scales and the classes' weights."""
     config, task = module.config, module.task
-    survey = task.load(train=True)
-    assert survey is not None
-    module.spacing = survey.spacing
+    statistics = task.statistics["train"]
+    module.spacing = task.training_spacing()
     if task.preprocess.fields:
         stored = last.config["preprocess"]["scales"] if last else {}
-        config["preprocess"]["scales"] = task.preprocess.scales = survey.scales | task.preprocess.scales | stored
-    weights = class_weights(config["loss"].get("weights"), task.classes, survey.counts)
-    module.loss = build({**config["loss"], **({"weights": weights} if weights else {})})
-    if survey.held_out is not None:
-        Console(stderr=True).print(survey.table(task.classes, weights))
-    if absent := [name for name, count in zip(task.classes, survey.counts, strict=True) if not count]:
+        config["preprocess"]["scales"] = task.preprocess.scales = statistics.scales | task.preprocess.scales | stored
+    weights = class_weights(config["loss"].get("weights"), task.classes, statistics.class_counts)
+    module.loss = build({**config["loss"], "weights": weights} if weights else config["loss"])
+    counts = {split: measured.class_counts for split, measured in task.statistics.items()}
+    Console(stderr=True).print(class_table(task.classes, counts, weights))
+    if absent := [name for name, count in zip(task.classes, statistics.class_counts, strict=True) if not count]:
         _log.warning("Not in the training data, so never learnt: %s", ", ".join(absent))
 
 
-def _launched() -> dict[str, Any]:
+def _launcher_options() -> dict[str, Any]:
     """The processes that torchrun or SLURM's srun has started, as the trainer's arguments."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         total, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
@@ -145,11 +154,11 @@ def _check_unchanged(stored: Checkpoint, config: dict[str, Any], data: LabelledD
 
 
 @contextmanager
-def _session(
-    config: DictConfig, module: Learner, folder: Path, files: RunFiles | None = None, resume: bool = False
+def _trainer(
+    config: DictConfig, module: TrainingModule, folder: Path, files: RunFiles | None = None, resume: bool = False
 ) -> Iterator[Trainer]:
     """A trainer, with the work folder locked. Only a run that has `files` logs to TensorBoard."""
-    options = {**_TRAINER_DEFAULTS, **_launched(), "logger": files is not None, **as_dict(config)["trainer"]}
+    options = {**_TRAINER_DEFAULTS, **_launcher_options(), "logger": files is not None, **as_dict(config)["trainer"]}
     if fixed := options.keys() & {"callbacks", "plugins", "default_root_dir", "use_distributed_sampler"}:
         raise InputError(f"trainer.{fixed.pop()} is set by sparsefuse, and cannot be configured")
     callbacks: list[Callback] = [files, StopOnSigterm()] if files else []
@@ -178,7 +187,7 @@ def _session(
         yield trainer
 
 
-def _score(trainer: Trainer, module: Learner, folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
+def _score(trainer: Trainer, module: TrainingModule, folder: Path, facts: dict[str, Any]) -> dict[str, Any]:
     if not module.metrics:
         trainer.validate(module, verbose=False)
     metrics = {**module.metrics, **facts}

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparsefuse as sf
-from sparsefuse.data import IGNORE, Blocks, GeneratedRooms, Room, TrainingBlocks
-from sparsefuse.data.sample import Sample
+from sparsefuse.data import IGNORE, Blocks, Cloud, GeneratedRooms, Room, TrainingSamples
 
 sides = st.sampled_from([0.0, 0.3, 2.0, 2.01, 5.0, 31.0])
 
@@ -22,30 +21,54 @@ def random_room(extent, count, seed=0):
 @given(x=sides, y=sides, count=st.integers(1, 3000), overlap=st.sampled_from([0.0, 0.5]))
 def test_cores_cover_every_point(x, y, count, overlap):
     room, covered = random_room([x, y, 3], count), set()
-    for block, core in Blocks(points=50).cover(room, overlap):
-        reach = abs(room.points["coord"][:, :2] - block.centre).max(1)
-        assert set(np.flatnonzero(reach < 0.999)) <= set(core) <= set(np.flatnonzero(reach < 1.001))
-        assert (reach[block.rows] < 1.501).all()
-        assert len(set(block.rows)) == len(block.rows) >= min(50, (reach < 1.499).sum())
-        assert block.core.any() and block.core.tolist() == np.isin(block.rows, core).tolist()
-        covered.update(core)
+    for window in Blocks(points=50).sliding_windows(room, overlap):
+        reach, is_core = abs(room.coord[:, :2] - window.centre).max(1), window.place_in_core >= 0
+        assert set(np.flatnonzero(reach < 0.999)) <= set(window.core) <= set(np.flatnonzero(reach < 1.001))
+        assert (reach[window.rows] < 1.501).all()
+        assert len(set(window.rows)) == len(window.rows) >= min(50, (reach < 1.499).sum())
+        assert is_core.any() and is_core.tolist() == np.isin(window.rows, window.core).tolist()
+        assert np.array_equal(window.core[window.place_in_core[is_core]], window.rows[is_core])
+        covered.update(window.core)
     assert len(covered) == count
 
 
 def test_padding_is_input_but_carries_no_label():
     room, blocks = random_room([6, 6, 3], 20_000), Blocks(points=500, features=["color", "position"])
-    block = blocks.random(room, np.random.default_rng(3))
-    points, label = blocks.collate([blocks.sample(block)])
+    window = blocks.random_window(room, np.random.default_rng(3))
+    points, label = blocks.collate([blocks.sample(room, window)])
     padding = points.coord[:, :2].abs().amax(1).numpy() > 1.0001
     assert len(points) == 500 and 0 < padding.sum() < 500
-    assert label.tolist() == np.where(padding, IGNORE, room.points["label"][block.rows]).tolist()
-    np.testing.assert_allclose(points.feat[:, :3], room.points["color"][block.rows] / 127.5 - 1, atol=1e-6)
-    np.testing.assert_allclose(points.feat[:, 3:], room.points["coord"][block.rows] - [*block.centre, 0], atol=1e-6)
+    assert label.tolist() == np.where(padding, IGNORE, room.label[window.rows]).tolist()
+    np.testing.assert_allclose(points.feat[:, :3], room.color[window.rows] / 127.5 - 1, atol=1e-6)
+    np.testing.assert_allclose(points.feat[:, 3:], room.coord[window.rows] - [*window.centre, 0], atol=1e-6)
+
+
+def with_stray_point(count):
+    """The same room of 10 m, alone and with one more point 100 km off."""
+    coord = np.random.default_rng(0).random((count, 3)) * [10, 10, 0.01]
+    return [Room.from_arrays("room", xyz, None, 0) for xyz in (coord, np.r_[coord, [[1e5, 1e5, 0]]])]
+
+
+def test_a_stray_point_adds_only_its_own_window(monkeypatch):
+    visited, cut = [], Blocks._cut
+    monkeypatch.setattr(Blocks, "_cut", lambda *args: visited.append(len(args[3])) or cut(*args))
+    room = with_stray_point(50_000)[1]
+    windows = list(Blocks(features=["position"]).sliding_windows(room, 0.0))
+    assert sum(len(window.core) for window in windows) >= len(room)
+    assert len(visited) <= 7 * 7 + 4 and sum(visited) < 5 * len(room)
+
+
+@pytest.mark.parametrize("spacing", [0, 0.05])
+def test_a_stray_point_does_not_thin_the_training_windows(spacing):
+    blocks = Blocks(size=2, padding=0, points=1000, spacing=spacing, features=["position"])
+    for room in with_stray_point(600_000):
+        sizes = [len(blocks.random_sample(room, np.random.default_rng(seed))) for seed in range(9)]
+        assert np.median(sizes) == 1000
 
 
 def test_a_block_depends_on_its_seed_and_index_alone():
     def blocks(seed):
-        return TrainingBlocks(
+        return TrainingSamples(
             GeneratedRooms(2, density=50).rooms("train"), Blocks(points=99), [sf.data.augment.RandomScale()], seed
         )
 
@@ -59,7 +82,7 @@ def test_a_block_depends_on_its_seed_and_index_alone():
 @pytest.mark.parametrize("name", ["RandomTurnAndFlip", "RandomRotate"])
 def test_turns_keep_heights_and_distances(name):
     coord = np.random.default_rng(0).random((20, 3), np.float32)
-    sample = Sample(coord.copy(), coord.copy(), coord.copy(), np.zeros(20))
+    sample = Cloud(coord=coord.copy())
     sf.build({"type": name})(sample, np.random.default_rng(2))
     assert np.array_equal(sample.coord[:, 2], coord[:, 2]) and not np.allclose(sample.coord, coord)
     np.testing.assert_allclose(sample.coord @ sample.coord.T, coord @ coord.T, atol=1e-5)
@@ -68,25 +91,25 @@ def test_turns_keep_heights_and_distances(name):
 @pytest.mark.parametrize("count", [1, 500])
 def test_local_shape_of_a_wall(count):
     coord = np.random.default_rng(0).random((count, 3), np.float32) * np.float32([1, 0, 1])
-    shape = sf.data.features.local_shape(Sample(coord, coord, coord, np.zeros(count)))
+    shape = sf.data.features.local_shape(Cloud(coord=coord))
     assert (shape[:, 1] == -1).all()
     np.testing.assert_allclose(np.linalg.norm((shape + 1) / 2, axis=1), float(count > 1), atol=1e-5)
 
 
 def test_generated_rooms_hold_every_class_and_share_none_between_splits():
     data = GeneratedRooms(3, 2, density=50)
-    rooms = data.rooms("train") + data.rooms("val")
-    assert all(set(room.points["label"]) == set(range(len(data.classes))) for room in rooms)
+    rooms = [*data.rooms("train"), *data.rooms("val")]
+    assert all(set(room.label) == set(range(len(data.classes))) for room in rooms)
     assert len({tuple(room.extent) for room in rooms}) == 5
 
 
 def test_a_forked_worker_can_search_for_neighbours():
     """It hangs if the k-d tree has threads of its own, which depends on what a fresh process imports first."""
     script = """
-from sparsefuse.data import Blocks, GeneratedRooms, TrainingBlocks
+from sparsefuse.data import Blocks, GeneratedRooms, TrainingSamples
 from torch.utils.data import DataLoader
 blocks = Blocks(points=500, features=["local_shape"])
-data = TrainingBlocks(GeneratedRooms(1).rooms("train"), blocks, [], 0)
+data = TrainingSamples(GeneratedRooms(1).rooms("train"), blocks, [], 0)
 blocks.collate([data[0]])
 (batch,) = DataLoader(data, sampler=[0], num_workers=1, collate_fn=blocks.collate, timeout=60)
 print(len(batch.points))
@@ -96,26 +119,26 @@ print(len(batch.points))
 
 def test_a_spacing_keeps_one_point_of_each_cube():
     room = random_room([3, 3, 1], 20_000)
-    ((block, _),) = Blocks(size=5, points=10**6, spacing=0.25).cover(room, 0)
-    cubes = ((room.points["coord"] + 1e-4) // 0.25).astype(int)
-    assert sorted(map(tuple, cubes[block.rows])) == sorted(set(map(tuple, cubes)))
+    (window,) = Blocks(size=5, points=10**6, spacing=0.25).sliding_windows(room, 0)
+    cubes = ((room.coord + 1e-4) // 0.25).astype(int)
+    assert sorted(map(tuple, cubes[window.rows])) == sorted(set(map(tuple, cubes)))
 
 
 @pytest.mark.parametrize("spacing", [0, 0.1])
 def test_a_block_is_the_same_in_any_tile_that_holds_it(spacing):
     room, blocks = random_room([9, 7, 3], 20_000), Blocks(points=300, spacing=spacing)
-    part = room.points[room.points["coord"][:, 0] < 5][::-1]
-    region = np.array([[0, 0], [1, 7]])
-    covers = [blocks.cover(own, 0.3, 1, region) for own in (room, Room.from_points("tile", part, room.extent))]
-    for (whole, _), (tile, _) in zip(*covers, strict=True):
-        assert np.array_equal(whole.room.take(whole.rows), tile.room.take(tile.rows))
+    tile = room.crop(np.flatnonzero(room.cells.cells[:, 0] * room.cells.cell_size < 5))
+    assert len(tile) < len(room)
+    boxes = np.array([[[0, 0]], [[1, 7]]])
+    for whole, part in zip(*(blocks.sliding_windows(own, 0.3, 1, boxes) for own in (room, tile)), strict=True):
+        assert np.array_equal(room.records[whole.rows], tile.records[part.rows])
 
 
 def tilted_plane():
     rng = np.random.default_rng(0)
     normal = np.float32([1, 2, 2]) / 3
     coord = np.cross(rng.random((200, 3), np.float32), normal)
-    return Sample(coord, coord.copy(), coord.copy(), np.arange(200), np.tile(normal, (200, 1)), {"id": np.arange(200)})
+    return Cloud(coord=coord, label=np.arange(200), normal=np.tile(normal, (200, 1)), id=np.arange(200))
 
 
 @given(name=st.sampled_from(["RandomTurnAndFlip", "RandomRotate", "RandomScale"]), seed=st.integers(0, 99))
@@ -131,13 +154,22 @@ def test_what_is_kept_of_a_sample_stays_together(name, seed):
     whole, sample = tilted_plane(), tilted_plane()
     sf.build({"type": name})(sample, np.random.default_rng(seed))
     assert len(sample.label) >= (160 if name == "RandomDropout" else 48)
-    assert np.array_equal(sample.fields["id"], sample.label) and np.array_equal(sample.coord, whole.coord[sample.label])
+    assert np.array_equal(sample.id, sample.label) and np.array_equal(sample.coord, whole.coord[sample.label])
+
+
+def test_mix3d_adds_a_second_sample_that_had_the_earlier_augmentations():
+    rooms = [Room.from_arrays(str(label), np.random.default_rng(0).random((50, 3)), None, label) for label in range(9)]
+    lift = lambda sample, rng: sample.transform(np.diag([1, 1, -1]))  # noqa: E731
+    samples = TrainingSamples(rooms, Blocks(features=["position"]), [lift, sf.data.augment.Mix3D(0.5)], 0)
+    drawn = [samples[index] for index in range(40)]
+    assert {len(sample) for sample in drawn} == {50, 100} and max(len(set(s.label)) for s in drawn) == 2
+    assert all((sample.coord[:, 2] <= 0).all() and len(sample.label) == len(sample) for sample in drawn)
 
 
 def test_height_is_above_the_ground_at_any_altitude():
     x, y = (axis.ravel() for axis in np.mgrid[-20:20:0.25, -20:20:0.25])
     on_roof = np.maximum(abs(x), abs(y)) < 1.5
     coord = np.float32(np.c_[x, y, 900 + 1.5 * on_roof])
-    near = sf.data.features.height(Sample(coord, None, None, x))[:, 4:] + 1
+    near = sf.data.features.height(Cloud(coord=coord))[:, 4:] + 1
     assert not near[~on_roof].any()
     assert near[(x == 0) & (y == 0)].tolist() == [[0, 0, 1.5, 1.5]]

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsefuse.data import Blocks, Room, Sample, features
+from sparsefuse.data import Blocks, Cloud, Room, features
 from sparsefuse.ops.cpu.neighbors import few_nearest
-from sparsefuse.ops.cpu.windows import add_votes, as_shares
+from sparsefuse.ops.cpu.windows import add_votes, normalize_rows
 
 seeds = st.integers(0, 1000)
 
@@ -31,7 +31,7 @@ def test_local_shape(seed, size):
     coord = np.random.default_rng(seed).random((size, 3), np.float32) * np.float32([3, 2, 0.1])
     spread = coord[distances(coord, coord).argsort(1)[:, :12]].astype(float).std(1)
     expected = 2 * spread / np.maximum(np.linalg.norm(spread, axis=1, keepdims=True), 1e-6) - 1
-    np.testing.assert_allclose(features.local_shape(Sample(coord, None, None, coord[:, 0])), expected, atol=1e-4)
+    np.testing.assert_allclose(features.local_shape(Cloud(coord=coord)), expected, atol=1e-4)
 
 
 @given(seed=seeds, size=st.integers(1, 400), side=st.sampled_from([1, 7, 40]))
@@ -42,7 +42,7 @@ def test_height(seed, size, side):
     apart, z = abs(cells[:, None] - cells).max(2), coord[:, 2]
     above = np.stack([z - np.where(apart <= reach, z, np.inf).min(1) for reach in (0, 1, 4, 13)], 1)
     expected = np.c_[np.log(above + 0.05) / 2, above.clip(max=2) - 1]
-    np.testing.assert_allclose(features.height(Sample(coord, None, None, z)), expected, atol=1e-5)
+    np.testing.assert_allclose(features.height(Cloud(coord=coord)), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("spacing", [0.0, 0.25])
@@ -50,18 +50,18 @@ def test_a_block_is_a_fair_draw_from_its_window(spacing):
     room = Room.from_arrays("box", np.random.default_rng(0).random((30_000, 3)) * [9, 9, 1], None, 0)
     blocks, coord = (
         Blocks(size=3, padding=0.5, points=500, features=["position"], spacing=spacing),
-        room.points["coord"],
+        room.coord,
     )
-    for block, core in blocks.cover(room, 0.0):
+    for block in blocks.sliding_windows(room, 0.0):
         reach = abs(coord[:, :2] - block.centre).max(1) - 1e-4
-        assert np.array_equal(core, np.flatnonzero(reach <= 1.5))
+        assert np.array_equal(np.sort(block.core), np.flatnonzero(reach <= 1.5))
         assert len(set(block.rows)) == 500 and (reach[block.rows] <= 2).all()
-        assert np.array_equal(block.core, reach[block.rows] <= 1.5)
+        assert np.array_equal(block.place_in_core >= 0, reach[block.rows] <= 1.5)
         assert coord[block.rows].mean(0) == pytest.approx(coord[reach <= 2].mean(0), abs=0.2)
         assert not spacing or len(np.unique((coord[block.rows] + 1e-4) // spacing, axis=0)) == 500
-        sample = blocks.sample(block)
+        sample = blocks.sample(room, block)
         np.testing.assert_allclose(sample.coord, coord[block.rows] - [*block.centre, 0], atol=1e-6)
-        np.testing.assert_allclose(sample.place[:, 2], room.extent[2] - coord[block.rows, 2], atol=1e-6)
+        np.testing.assert_allclose(sample.to_bounds[:, 2], room.extent[2] - coord[block.rows, 2], atol=1e-6)
 
 
 def test_votes_fade_towards_the_edge():
@@ -69,4 +69,4 @@ def test_votes_fade_towards_the_edge():
     probabilities, sources = np.float32([[1, 0], [0, 1]]), np.int32([0, 1, 1, 0])
     add_votes(votes, coord, np.arange(4), probabilities, sources, np.array([5.0, 5.0]), 2.0, 1.0)
     np.testing.assert_allclose(votes - 1, [[1, 0], [0, 0.5], [0, 0.25], [1e-3, 0], [0, 0]], atol=1e-6)
-    np.testing.assert_allclose(as_shares(votes)[:2], [[2 / 3, 1 / 3], [0.4, 0.6]], atol=1e-6)
+    np.testing.assert_allclose(normalize_rows(votes)[:2], [[2 / 3, 1 / 3], [0.4, 0.6]], atol=1e-6)

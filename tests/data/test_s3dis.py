@@ -37,7 +37,7 @@ def write_pointcept(root, table):
 
 def assert_holds(root, table):
     (room,) = S3DIS(root).rooms("val")
-    found = np.c_[room.points["coord"] * 1000, room.points["color"], room.points["label"]].round()
+    found = np.c_[room.coord * 1000, room.color, room.label].round()
     expected = np.c_[(table[:, :3] - table[:, :3].min(0)) * 1000, table[:, 3:]].round()
     assert room.name == "Area_5_office_1"
     assert sorted(found.tolist()) == sorted(expected.tolist())
@@ -133,7 +133,7 @@ def test_a_control_byte_drops_its_row_alone(root, table, place, caplog):
         ("wall_9.txt", "0 0 0 1 300 1\n", "a colour outside 0-255"),
         ("wall_9.txt", "0 0 0\n1 1 1\n", r"wall_9\.txt' is not rows of `x y z r g b`"),
         ("wall_9.txt", "", r"wall_9\.txt' is empty"),
-        ("wall_9.txt", "5000 0 0 1 1 1\n", "is it not in metres"),
+        ("wall_9.txt", "5000 0 0 1 1 1\n" * 9, "is it not in metres"),
     ],
 )
 def test_bad_text_is_named(root, table, name, text, message):
@@ -180,7 +180,7 @@ def test_the_cache_is_used_until_a_file_changes(root, table, monkeypatch):
     folder = write_raw(root, table)
     assert_holds(root, table)
     with monkeypatch.context() as patch:
-        patch.setattr("sparsefuse.data.s3dis_files._read_text", None)
+        patch.setattr("sparsefuse.data.datasets.s3dis_files._read_text", None)
         assert_holds(root, table)
     (folder / "stairs_1.txt").unlink()
     assert_holds(root, table[:60])
@@ -189,11 +189,11 @@ def test_the_cache_is_used_until_a_file_changes(root, table, monkeypatch):
 def test_a_worker_maps_a_room_again(root, table):
     write_raw(root, table)
     copy = pickle.loads(pickle.dumps(S3DIS(root).rooms("val")[0]))
-    assert isinstance(copy.points, np.memmap) and len(copy) == 80
+    assert copy.folder.is_dir() and len(copy) == 80
 
 
 @pytest.mark.skipif("SPARSEFUSE_S3DIS" not in os.environ, reason="set SPARSEFUSE_S3DIS to a folder of real rooms")
 def test_real_rooms():
     rooms = S3DIS(os.environ["SPARSEFUSE_S3DIS"]).rooms("val")
-    floors = [np.median(room.points["coord"][room.points["label"] == 1, 2]) for room in rooms]
+    floors = [np.median(room.coord[room.label == 1, 2]) for room in rooms]
     assert np.median(floors) < 0.2

@@ -12,7 +12,7 @@ TINY |= {"trainer.max_steps": 1, "evaluation.votes": 2, "trainer.enable_progress
 
 
 def in_order(room):
-    return room.points[room.points["row"].argsort()]
+    return room.records[room.index.argsort()]
 
 
 def test_raw_scans(tmp_path):

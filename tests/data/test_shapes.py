@@ -4,17 +4,21 @@ import numpy as np
 import pytest
 
 import sparsefuse as sf
-from sparsefuse.data import ModelNet10, ModelNet40, ShapeNetPart, Shapes, TrainingShapes
+from sparsefuse.data import ModelNet10, ModelNet40, ShapeNetPart, Shapes, TrainingSamples
 from sparsefuse.training import run
 from tests import downloads
+
+
+def categories(shapes):
+    return [shape.category[0] for shape in shapes]
 
 
 def test_meshes_of_any_size_are_sampled_by_area_with_their_normals(tmp_path):
     data = ModelNet40(downloads.modelnet(tmp_path), points=3000)
     shapes = data.shapes("train")
-    assert [data.classes[category] for category in shapes.categories] == ["bed", "bed", "chair", "chair"]
+    assert [data.classes[category] for category in categories(shapes)] == ["bed", "bed", "chair", "chair"]
     for number in (0, 1):
-        coord, normal = shapes[number].points["coord"], shapes[number].points["normal"]
+        coord, normal = shapes[number].coord, shapes[number].normal
         assert np.linalg.norm(coord, axis=1).max() == pytest.approx(1) and abs(coord.mean(0)).max() < 1e-5
         assert np.ptp(coord, axis=0) / np.ptp(coord[:, 0]) == pytest.approx([1, 1, 0.2], abs=0.01)
         assert (abs(normal).sum(1) == 1).all() and ((coord * normal).sum(1) > 0.1).all()
@@ -28,15 +32,15 @@ def test_resampled_text_serves_both_sets(tmp_path):
         np.savetxt(downloads.made(tmp_path / name[:-5] / f"{name}.txt"), rows, "%.6f", ",")
     (tmp_path / "modelnet40_test.txt").write_text("night_stand_0001\nxbox_0002\n")
     (tmp_path / "modelnet10_test.txt").write_text("night_stand_0001\n")
-    assert ModelNet40(tmp_path).shapes("val").categories.tolist() == [23, 39]
+    assert categories(ModelNet40(tmp_path).shapes("val")) == [23, 39]
     shapes = ModelNet10(tmp_path, points=20).shapes("val")
-    assert (shapes.categories.tolist(), len(shapes.points)) == ([6], 20)
-    np.testing.assert_allclose(shapes.points["normal"], rows[:20, 3:], atol=1e-3)
+    assert (categories(shapes), len(shapes[0])) == ([6], 20)
+    np.testing.assert_allclose(shapes[0].normal, rows[:20, 3:], atol=1e-3)
 
 
 def test_hdf5_labels_count_in_the_files_own_list(tmp_path):
     data = ModelNet10(downloads.modelnet_tables(tmp_path))
-    assert [data.classes[category] for category in data.shapes("val").categories] == ["chair", "bed", "bed"]
+    assert [data.classes[category] for category in categories(data.shapes("val"))] == ["chair", "bed", "bed"]
     with pytest.raises(sf.InputError, match="unknown ModelNet10 class 'xbox'"):
         ModelNet10(downloads.modelnet_tables(tmp_path, ["bed", "xbox"])).shapes("val")
     with pytest.raises(sf.InputError, match=r"test0\.h5' has the label 1, outside 0-0"):
@@ -73,7 +77,7 @@ def test_a_broken_mesh_is_named(tmp_path, text, message):
 
 def test_each_pass_holds_every_shape_once(tmp_path):
     shapes = ModelNet40(downloads.modelnet(tmp_path), points=50).shapes("val")
-    samples = pickle.loads(pickle.dumps(TrainingShapes(shapes, Shapes(99), [], 0)))
+    samples = pickle.loads(pickle.dumps(TrainingSamples(shapes, Shapes(99), [], 0)))
     firsts = [float(samples[index].coord[:, 0].max()) for index in range(12)]
     assert len(set(firsts)) == 6 and sorted(firsts[:6]) == sorted(firsts[6:]) and firsts[:6] != firsts[6:]
 
@@ -81,8 +85,8 @@ def test_each_pass_holds_every_shape_once(tmp_path):
 def test_shapenetpart(tmp_path):
     data = ShapeNetPart(downloads.shapenetpart(tmp_path))
     assert (len(data.classes), data.parts["skateboard"], data.parts["table"]) == (50, range(44, 47), range(47, 50))
-    assert data.shapes("train").categories.tolist() == [14, 15]
-    single = data.shapes("val")[2].points
+    assert categories(data.shapes("train")) == [14, 15]
+    single = data.shapes("val")[2]
     assert len(single) == 62 and set(single["label"]) == {47} and (single["normal"] == [0, 1, 0]).all()
     np.savetxt(tmp_path / "04379243/test1.txt", [[0, 0, 0, 0, 0, 1, 3]])
     with pytest.raises(sf.InputError, match=r"test1\.txt' has the part 3.*a table has \[47, 48, 49\]"):

@@ -8,11 +8,9 @@ import pytest
 import torch
 
 import sparsefuse as sf
-from sparsefuse.data import Blocks
-from sparsefuse.data.scan_inputs import ScanInputs
-from sparsefuse.inference import Voter
+from sparsefuse.data import Blocks, Room
 from sparsefuse.inference.precision import labels_agree
-from sparsefuse.inference.tiles import TiledScan
+from sparsefuse.inference.predictor import Predictor
 from sparsefuse.models import Prediction
 from sparsefuse.training import run
 
@@ -21,26 +19,13 @@ BLOCKS = Blocks(size=4, padding=0, points=4000, features=["position"])
 COORD = np.random.default_rng(0).random((100_000, 3)) * [20, 20, 1]
 
 
-def tiled(folder, chunks=1):
-    parts = np.array_split(np.arange(len(COORD)), chunks)
-    return TiledScan("scan", (ScanInputs(rows, COORD[rows], None, None, {}) for rows in parts), BLOCKS, folder)
-
-
 def split_at(height):
-    return Voter(lambda points: Prediction.single(torch.eye(2)[(points.coord[:, 2] > height).long()]), BLOCKS)
+    return Predictor(lambda points: Prediction.single(torch.eye(2)[(points.coord[:, 2] > height).long()]), BLOCKS)
 
 
 @pytest.mark.parametrize(("shift", "agree"), [(0, True), (0.0002, True), (0.0012, False), (0.1, False)])
-def test_the_probes_allow_one_label_in_a_thousand(shift, agree, tmp_path):
-    assert labels_agree(split_at(0.5), split_at(0.5 + shift), tiled(tmp_path).probes(8, 10**6)) == agree
-
-
-def test_the_probes_do_not_depend_on_the_budget(tmp_path):
-    regions = [
-        [tile.region.tolist() for tile in tiled(tmp_path, chunks).probes(8, limit)]
-        for chunks, limit in ((1, 10**6), (7, 30_000))
-    ]
-    assert regions[0] == regions[1] and len({str(region) for region in regions[0]}) == 8
+def test_the_probes_allow_one_label_in_a_thousand(shift, agree):
+    assert labels_agree(split_at(0.5), split_at(0.5 + shift), Room.from_arrays("scan", COORD, None, 0)) == agree
 
 
 @pytest.mark.parametrize(
@@ -60,8 +45,8 @@ def test_the_type_that_labels_a_scan(dtype, is_large, is_fast, agree, expected, 
     }
     assert not np.array_equal(results["float32"].confidence, results["bfloat16"].confidence)
     np.testing.assert_allclose(results["float32"].confidence, results["bfloat16"].confidence, atol=0.05)
-    monkeypatch.setattr("sparsefuse.inference.labeller.LEAST_WINDOWS", 0 if is_large else 10**6)
-    monkeypatch.setattr("sparsefuse.inference.labeller.has_fast_bfloat16", lambda: is_fast)
+    monkeypatch.setattr("sparsefuse.inference.precision._MIN_WINDOWS", 0 if is_large else 10**6)
+    monkeypatch.setattr("sparsefuse.inference.precision.has_fast_bfloat16", lambda: is_fast)
     monkeypatch.setattr("sparsefuse.inference.precision._ALLOWED", 9 if agree else -1)
     labels = sf.predict(CHECKPOINT, scan, rgb, device="cpu", unit="m", dtype=dtype)
     assert np.array_equal(labels.confidence, results[expected].confidence)
@@ -74,8 +59,8 @@ def test_an_unknown_type_is_refused():
 
 def test_batches_side_by_side_change_no_bit(two_threads):
     labeller, scan = sf.Labeller(CHECKPOINT, "cpu", unit="m"), COORD[:20_000] / [2, 2, 1]
-    labeller.voter = replace(labeller.voter, settings=replace(labeller.voter.settings, batch_size=2))
-    assert labeller.voter.passes_at_once > 1
+    labeller.predictor = replace(labeller.predictor, settings=replace(labeller.predictor.settings, batch_size=2))
+    assert labeller.predictor.max_threads > 1
     together = labeller(scan, rgb := (COORD[:20_000] * 12).astype(np.uint8))
     torch.set_num_threads(1)
     assert np.array_equal(labeller(scan, rgb).confidence, together.confidence)

@@ -107,7 +107,7 @@ def test_neither_the_place_nor_the_budget_changes_a_label(checkpoint, labeller):
         checkpoint, tile.xyz + np.array([5e5, 5.4e6, 300]), fields={"intensity": tile.intensity}, device="cpu"
     )
     small = sf.Labeller(checkpoint, "cpu", memory=0.0015)
-    assert small.tile_points < len(tile.xyz) / 2
+    assert small.task.max_points(small.memory) < len(tile.xyz) / 2
     for other in (far, small(tile.xyz, intensity=tile.intensity)):
         assert np.array_equal(other.prediction, near.prediction)
         np.testing.assert_allclose(other.confidence, near.confidence, atol=1e-3)

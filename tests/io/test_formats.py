@@ -15,6 +15,7 @@ import sparsefuse as sf
 from sparsefuse.cli import main
 from sparsefuse.io import Scan
 from sparsefuse.io.files import read_chunks
+from sparsefuse.io.format import Chunking
 from tests import downloads
 from tests.conftest import require
 
@@ -66,7 +67,7 @@ def test_las_colour_has_one_depth_for_the_file(tmp_path, stored, expected):
     tile = downloads.terrain(count=3)
     tile.red = tile.green = tile.blue = stored
     tile.write(tmp_path / "a.las")
-    for scans in ([sf.io.read(tmp_path / "a.las")], list(read_chunks(tmp_path / "a.las", 1))):
+    for scans in ([sf.io.read(tmp_path / "a.las")], list(read_chunks(tmp_path / "a.las", Chunking(1)))):
         assert [
             None if scan.rgb is None else int(red)
             for scan in scans

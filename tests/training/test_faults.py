@@ -95,7 +95,7 @@ def test_a_run_that_diverges_stops_before_it_saves(tmp_path, monkeypatch, spoil,
 def test_runs_that_share_a_cache_get_whole_rooms_and_never_stale_ones(tmp_path):
     def labels(**changes):
         options = {"classes": {"ground": 2, "rest": [5, 6]}, "ignore": [1], **changes}
-        return np.array(sf.data.LabelledScans(tmp_path, **options).rooms("val")[0].points["label"])
+        return np.array(sf.data.LabelledScans(tmp_path, **options).rooms("val")[0].label)
 
     downloads.lidar(tmp_path, 20_000)
     with ThreadPoolExecutor(4) as pool:

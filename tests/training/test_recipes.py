@@ -5,9 +5,9 @@ import torch
 import sparsefuse as sf
 from sparsefuse.models import Prediction
 from sparsefuse.ops.muon import muon_step
+from sparsefuse.training.class_weights import class_weights
 from sparsefuse.training.losses import CrossEntropy
 from sparsefuse.training.muon import Muon
-from sparsefuse.training.survey import class_weights
 from tests.oracles import close
 from tests.training.test_runs import STEADY, train, weights
 

@@ -2,15 +2,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sparsefuse.inference.scores import class_scores
 from sparsefuse.models import Prediction
 from sparsefuse.training.losses import CrossEntropy
-from sparsefuse.training.metrics import scores
 from sparsefuse.training.optimizers import WarmupCosine
 from tests.oracles import close
 
 
 def test_an_absent_class_is_named_and_left_out():
-    metrics = scores(torch.tensor([[6, 1, 1], [0, 0, 0], [2, 0, 0]]), ["wall", "sofa", "door"])
+    metrics = class_scores(torch.tensor([[6, 1, 1], [0, 0, 0], [2, 0, 0]]).numpy(), ["wall", "sofa", "door"])
     assert metrics["absent_classes"] == ["sofa"]
     assert metrics["per_class"]["wall"] == {"iou": 0.6, "accuracy": 0.75, "points": 8}
     assert (metrics["miou"], metrics["oa"], metrics["macc"], metrics["points"]) == (0.3, 0.6, 0.375, 10)

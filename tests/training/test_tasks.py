@@ -6,10 +6,10 @@ import torch
 import sparsefuse as sf
 from sparsefuse.cli import main
 from sparsefuse.config import as_dict
-from sparsefuse.inference import Voter
+from sparsefuse.inference.predictor import Predictor
+from sparsefuse.inference.tasks import PartSegmentation
 from sparsefuse.models import Prediction
 from sparsefuse.training import run
-from sparsefuse.training.tasks import Task
 from tests import downloads
 
 TINY = {"data.points": 128, "preprocess.points": 64, "loader.batch_size": 4, "trainer.enable_progress_bar": False}
@@ -54,10 +54,11 @@ def test_dropout_resumes_exactly(tmp_path):
 def test_part_scores(tmp_path):
     """The model likes an aeroplane's part best of all, and then each category's first."""
     config = as_dict(sf.load_config("pvc_shapenetpart", {"data.root": downloads.shapenetpart(tmp_path)}))
-    task = Task.of(config, sf.build(config["data"]))
-    task.load(train=False)
+    task = PartSegmentation(config, sf.data.ShapeNetPart.classes)
+    task.load(sf.build(config["data"]), ["val"])
+    task.reset()
     task.score(
-        Voter(lambda points: Prediction.single(-torch.arange(50.0).expand(len(points), 50) / 9), task.preprocess), 0
+        Predictor(lambda points: Prediction.single(-torch.arange(50.0).expand(len(points), 50) / 9), task.preprocess), 0
     )
     result = task.result()
     skateboard, tables = (1 / 3 + 0 + 0) / 3, [(31 / 61 + 0 + 1) / 3, 1]

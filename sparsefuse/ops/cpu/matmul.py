@@ -53,7 +53,7 @@ def multiply(
         words = as_array(x.float())
     panels = len(edges := panel_edges(d)) - 1
     tile, items, grain = _plan(rows, words.shape[1] * d, panels, is_dense=table is None)
-    indices = or_empty(None, 2, torch.int32) if table is None else as_array(table.int())
+    indices = np.empty((0, 0), np.int32) if table is None else as_array(table.int())
     _multiply_kernel[items, grain](
         out, words, packed(pack, weight, in_pairs, mirrored), edges, indices, indices.view(np.float32),
         np.array([0, rows]) if ptr is None else ptr, or_empty(bias, 1, torch.float32),

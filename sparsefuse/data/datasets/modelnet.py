@@ -2,20 +2,22 @@
 
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import h5py
 import numpy as np
 
 from sparsefuse import io
-from sparsefuse.data.base import Split, entries, listing, locate, official_coverage, words
-from sparsefuse.data.cache import cache_root
-from sparsefuse.data.shapes import Shape, ShapeDataset, ShapeSet
-from sparsefuse.errors import InputError, require_positive, unknown
-from sparsefuse.io.files import reading
+from sparsefuse.data.cache import cache_root, cached_shapes
+from sparsefuse.data.cloud import Cloud
+from sparsefuse.data.datasets.base import ShapeDataset, Split, official_coverage
+from sparsefuse.data.datasets.folders import entries_by_name, list_folder, locate, read_names
+from sparsefuse.data.shapes import make_shape
+from sparsefuse.errors import InputError, unknown
+from sparsefuse.io.files import read_surface
 from sparsefuse.registry import register
+from sparsefuse.validation import PositiveInt, validated
 
 
 class _Layout(NamedTuple):
@@ -35,55 +37,54 @@ class ModelNet40(ShapeDataset):
     )  # fmt: skip
     official = 2468
 
-    def __init__(self, root: str | Path, points: int = 4096, cache: str | Path | None = None) -> None:
-        require_positive(points=points)
+    @validated
+    def __init__(self, root: str | Path, points: PositiveInt = 4096, cache: str | Path | None = None) -> None:
         self.name, self.points, self.cache = type(self).__name__, points, cache_root(cache)
-        self.root = Path(str(root)).expanduser()
+        self.root = Path(root).expanduser()
         download = f"Unzip {self.name}.zip from https://modelnet.cs.princeton.edu"
-        layout = locate(self.root, self._look, self.name, download)
-        assert layout is not None
-        self._files, self._names = layout.files, words(layout.names) if layout.names else list(self.classes)
+        layout = locate(self.root, self._find_layout, self.name, download)
+        self._files, self._names = layout.files, read_names(layout.names) if layout.names else list(self.classes)
 
-    def shapes(self, split: Split) -> ShapeSet:
-        own = "test" if split == "val" else split
-        if not self._files[own]:
-            raise InputError(f"'{self.root}' has no {own} shapes")
+    def shapes(self, split: Split) -> Sequence[Cloud]:
+        name = "test" if split == "val" else split
+        if not self._files[name]:
+            raise InputError(f"'{self.root}' has no {name} shapes")
         settings = self.points, self.classes, self._names
-        return ShapeSet.cached(self.cache / "modelnet", own, self._files[own], self._read, settings)
+        return cached_shapes(self._files[name], self._read, self.cache / "modelnet", settings)
 
     def coverage(self, scored: int) -> str:
         return official_coverage(scored, self.official, "test shapes")
 
-    def _look(self, root: Path) -> _Layout | None:
-        inside, splits = entries(root), ("train", "test")
+    def _find_layout(self, root: Path) -> _Layout | None:
+        inside, splits = entries_by_name(root), ("train", "test")
         tables = [file for name, file in inside.items() if name.endswith((".h5", ".hdf5"))]
+        prefix = self.name.lower()
         if tables:
-            return _Layout(
-                {s: [file for file in tables if s in file.name.lower()] for s in splits}, inside.get("shape_names.txt")
-            )
-        if (prefix := f"{self.name.lower()}_") + "test.txt" in inside:
-            return _Layout({s: [*_listed(root, inside.get(f"{prefix}{s}.txt"))] for s in splits})
-        folders = {s: [own[s] for folder in inside.values() if s in (own := entries(folder))] for s in splits}
-        files = {
-            s: [file for folder in folders[s] for file in listing(folder) if file.suffix.lower() == ".off"]
-            for s in splits
-        }
+            files = {split: [file for file in tables if split in file.name.lower()] for split in splits}
+            return _Layout(files, inside.get("shape_names.txt"))
+        if f"{prefix}_test.txt" in inside:
+            return _Layout({split: list(_listed(root, inside.get(f"{prefix}_{split}.txt"))) for split in splits})
+        files = {split: [] for split in splits}
+        for category in inside.values():
+            for split, folder in entries_by_name(category).items():
+                if split in splits:
+                    files[split] += [file for file in list_folder(folder) if file.suffix.lower() == ".off"]
         return _Layout(files) if any(files.values()) else None
 
-    def _read(self, file: Path) -> Iterator[Shape]:
+    def _read(self, file: Path) -> Iterator[Cloud]:
         if file.suffix.lower() == ".off":
-            with reading(file) as off:
-                scan = off.sample_surface(file, self.points, zlib.crc32(file.name.lower().encode()))
-            yield Shape.of(file, self._category(file.parents[1].name, file), scan.xyz, scan.normals)
+            scan = read_surface(file, self.points, zlib.crc32(file.name.lower().encode()))
+            yield make_shape(f"'{file}'", self._category(file.parents[1].name, file), scan.xyz, scan.normals)
         elif file.suffix.lower() == ".txt":
             scan, first = io.read(file), slice(self.points)
-            normals = np.column_stack([*scan.fields.values()]) if len(scan.fields) == 3 else None
-            category = self._category(file.parent.name, file)
-            yield Shape.of(file, category, scan.xyz[first], None if normals is None else normals[first])
+            normals = np.column_stack([*scan.fields.values()])[first] if len(scan.fields) == 3 else None
+            yield make_shape(f"'{file}'", self._category(file.parent.name, file), scan.xyz[first], normals)
         else:
-            yield from self._read_table(file)
+            yield from self._read_hdf5(file)
 
-    def _read_table(self, file: Path) -> Iterator[Shape]:
+    def _read_hdf5(self, file: Path) -> Iterator[Cloud]:
+        import h5py  # only this layout needs it, and it is slow to load
+
         try:
             with h5py.File(file) as table:
                 coords, labels = table["data"][:, : self.points], table["label"][:].ravel()
@@ -92,11 +93,11 @@ class ModelNet40(ShapeDataset):
             raise InputError(f"'{file}' is cut off, or lacks `data` [S, n, 3] or `label`: {error}") from None
         if coords.shape[2:] not in ((3,), (6,)) or len(labels) != len(coords):
             raise InputError(f"'{file}' must hold `data` [S, n, 3] and S labels, not {coords.shape} and {len(labels)}")
-        if (stray := ~np.isin(labels, range(len(self._names)))).any():
-            raise InputError(f"'{file}' has the label {labels[stray][0]}, outside 0-{len(self._names) - 1}")
+        if (is_unknown := ~np.isin(labels, range(len(self._names)))).any():
+            raise InputError(f"'{file}' has the label {labels[is_unknown][0]}, outside 0-{len(self._names) - 1}")
         for coord, normal, label in zip(coords, normals, labels, strict=True):
             category = self._category(self._names[int(label)], file)
-            yield Shape.of(file, category, coord[:, :3], coord[:, 3:] if coord.shape[1] == 6 else normal)
+            yield make_shape(f"'{file}'", category, coord[:, :3], coord[:, 3:] if coord.shape[1] == 6 else normal)
 
     def _category(self, name: str, file: Path) -> int:
         if name.lower() not in self.classes:
@@ -111,7 +112,7 @@ class ModelNet10(ModelNet40):
 
 
 def _listed(root: Path, names: Path | None) -> Iterator[Path]:
-    for name in words(names) if names else ():
+    for name in read_names(names) if names else ():
         file = root / re.sub(r"_\d+$", "", name) / f"{name}.txt"
         if not file.is_file():
             raise InputError(f"'{names}' lists {name}, but there is no '{file}'")

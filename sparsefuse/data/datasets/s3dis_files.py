@@ -1,4 +1,4 @@
-"""Readers for one S3DIS room as it is downloaded, or as PointNet stores it."""
+"""Reads one S3DIS room as it is downloaded."""
 
 import logging
 import re
@@ -6,11 +6,9 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-import pyarrow
-from pyarrow import csv
 
-from sparsefuse.data.arrays import checked_color, checked_labels, read_array
-from sparsefuse.data.room import Room
+from sparsefuse.data.cloud import Cloud, check_points, make_cloud
+from sparsefuse.data.room import check_metres
 from sparsefuse.errors import InputError
 
 CLASSES = (
@@ -20,11 +18,12 @@ CLASSES = (
 _LABELS = {name: label for label, name in enumerate(CLASSES)} | {"stairs": CLASSES.index("clutter")}
 _OBJECT = re.compile(r"([a-z]+)_(\d+)( ?\(\d+\)| (- )?copy.*)?")
 _COLUMNS = ("x", "y", "z", "r", "g", "b")
+_WHOLE_ROW = "V48"  # six float64 values as one item, which can be compared
 _SEPARATORS = bytes.maketrans(b'\t;|"', b"    ")
 _log = logging.getLogger(__name__)
 
 
-def read_annotations(name: str, files: tuple[Path, ...]) -> Room:
+def read_annotations(room: Path, *files: Path) -> Cloud:
     """The download's layout: one `class_number.txt` of `x y z r g b` rows for each object."""
     objects = defaultdict(list)
     for file in files:
@@ -37,30 +36,29 @@ def read_annotations(name: str, files: tuple[Path, ...]) -> Room:
             raise InputError(f"'{file}' names the class '{kind}', which is not one of: {', '.join(_LABELS)}")
         objects[kind, match[2] if match else ""].append(_read_text(file))
     if not objects:
-        raise InputError(f"room {name} has no object files in its Annotations folder")
+        raise InputError(f"room '{room}' has no object files in its Annotations folder")
     tables = [_join_copies(copies) for copies in objects.values()]
     labels = np.repeat([_LABELS[kind] for kind, _ in objects], [len(table) for table in tables])
     table = np.concatenate(tables)
-    return Room.from_arrays(name, table[:, :3], table[:, 3:], labels)
-
-
-def read_table(name: str, files: tuple[Path, ...]) -> Room:
-    """PointNet's layout: `Area_N_room.npy`, [N, 7] as x y z r g b label."""
-    table, file = read_array(files[0], 7), files[0]
-    color = checked_color(table[:, :3], file, table[:, 3:6], file)
-    return Room.from_arrays(name, table[:, :3], color, checked_labels(table[:, 6], len(CLASSES), file))
+    cloud = make_cloud(f"room '{room}'", table[:, :3], table[:, 3:], labels)
+    check_metres(cloud, f"room '{room}'")
+    return cloud
 
 
 def _join_copies(copies: list[np.ndarray]) -> np.ndarray:
     """One object from files such as `wall_3.txt` and `wall_3 (1).txt`: the longest, and rows that only others have."""
     table, *others = sorted(copies, key=len, reverse=True)
     for other in others:
-        table = np.concatenate([table, other[~np.isin(other.view("V48")[:, 0], table.view("V48")[:, 0])]])
+        is_new = ~np.isin(other.view(_WHOLE_ROW)[:, 0], table.view(_WHOLE_ROW)[:, 0])
+        table = np.concatenate([table, other[is_new]])
     return table
 
 
 def _read_text(file: Path) -> np.ndarray:
-    """Float64 [N, 6]."""
+    """One object's rows, float64 [N, 6]."""
+    import pyarrow  # only parsing needs it, and it is slow to load
+    from pyarrow import csv
+
     try:
         table = csv.read_csv(
             file,
@@ -73,7 +71,7 @@ def _read_text(file: Path) -> np.ndarray:
         rows = _read_untidy_text(file)
     if len(rows) == 0:
         raise InputError(f"'{file}' is empty: unpack it again, or remove it")
-    checked_color(rows[:, :3], file, rows[:, 3:], file)
+    check_points(rows[:, :3], rows[:, 3:], f"'{file}'")
     return rows
 
 

@@ -1,12 +1,16 @@
 """Furnished rooms made of boxes, for the demo and the tests."""
 
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparsefuse.data.base import Split
-from sparsefuse.data.room import Room, RoomDataset
-from sparsefuse.errors import require_positive
+from sparsefuse.data.datasets.base import RoomDataset, Split
+from sparsefuse.data.lazy import LazySequence
+from sparsefuse.data.room import Room
 from sparsefuse.registry import register
+from sparsefuse.validation import PositiveFloat, PositiveInt, validated
 
 _COLORS = {
     "ceiling": (225, 225, 220),
@@ -28,19 +32,23 @@ class GeneratedRooms(RoomDataset):
 
     classes = _CLASSES
 
-    def __init__(self, train_rooms: int = 24, val_rooms: int = 3, density: float = 300.0, seed: int = 0) -> None:
-        require_positive(train_rooms=train_rooms, val_rooms=val_rooms, density=density)
+    @validated
+    def __init__(
+        self, train_rooms: PositiveInt = 24, val_rooms: PositiveInt = 3, density: PositiveFloat = 300.0, seed: int = 0
+    ) -> None:
         self._numbers = {"val": range(val_rooms), "train": range(val_rooms, val_rooms + train_rooms)}
         self.density, self.seed = density, seed
 
-    def rooms(self, split: Split) -> list[Room]:
-        return [
-            _Office(np.random.default_rng([self.seed, number]), self.density).as_room(f"generated_{number}")
-            for number in self._numbers[split]
-        ]
+    def rooms(self, split: Split) -> Sequence[Room]:
+        return LazySequence(partial(_generate, self.seed, self.density), self._numbers[split])
 
     def coverage(self, scored: int) -> str:
         return f"Scored {scored} generated rooms, which are far easier than real scans."
+
+
+@lru_cache(32)
+def _generate(seed: int, density: float, number: int) -> Room:
+    return _Office(np.random.default_rng([seed, number]), density).as_room(f"generated_{number}")
 
 
 class _Office:
@@ -58,7 +66,7 @@ class _Office:
     def as_room(self, name: str) -> Room:
         table = np.concatenate(self.parts)
         coord = table[:, :3] + self.rng.normal(0, 0.003, (len(table), 3))
-        return Room.from_arrays(name, coord, table[:, 3:6].clip(0, 255), table[:, 6])
+        return Room.from_arrays(name, coord, table[:, 3:6].clip(0, 255).astype(np.uint8), table[:, 6])
 
     def _wall(self, side: int, fitting: str) -> None:
         """A wall with one fitting in it or against it, drawn along x at y = 0 and then turned into place."""

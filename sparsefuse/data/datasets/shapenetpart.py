@@ -1,16 +1,18 @@
 """ShapeNetPart, in the form with normals: `SYNSET/ID.txt` with rows of `x y z nx ny nz part`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from sparsefuse import io
-from sparsefuse.data.base import Split, entries, locate, official_coverage
-from sparsefuse.data.cache import cache_root
-from sparsefuse.data.shapes import Shape, ShapeDataset, ShapeSet
+from sparsefuse.data.cache import cache_root, cached_shapes
+from sparsefuse.data.cloud import Cloud
+from sparsefuse.data.datasets.base import ShapeDataset, Split, official_coverage
+from sparsefuse.data.datasets.folders import entries_by_name, locate
+from sparsefuse.data.shapes import make_shape
 from sparsefuse.errors import InputError, unknown
 from sparsefuse.registry import register
 
@@ -35,21 +37,20 @@ class ShapeNetPart(ShapeDataset):
     def __init__(self, root: str | Path, cache: str | Path | None = None) -> None:
         download = "Unzip shapenetcore_partanno_segmentation_benchmark_v0_normal.zip"
         table = locate(
-            Path(str(root)).expanduser(),
-            lambda at: entries(at).get("synsetoffset2category.txt"),
+            Path(root).expanduser(),
+            lambda folder: entries_by_name(folder).get("synsetoffset2category.txt"),
             "ShapeNetPart",
             download,
         )
-        assert table is not None
         words = table.read_text(encoding="utf-8-sig", errors="replace").lower().replace(",", " ").split()
         self.root, self.cache = table.parent, cache_root(cache)
         self._categories = {synset: name for name, synset in pairwise(words) if synset.isdecimal()}
 
-    def shapes(self, split: Split) -> ShapeSet:
+    def shapes(self, split: Split) -> Sequence[Cloud]:
         files = [file for name in (["test"] if split == "val" else ["train", "val"]) for file in self._listed(name)]
         if not files:
             raise InputError(f"'{self.root}' lists no shapes to {'score' if split == 'val' else 'train on'}")
-        return ShapeSet.cached(self.cache / "shapenetpart", split, files, self._read, self._categories)
+        return cached_shapes(files, self._read, self.cache / "shapenetpart", self._categories)
 
     def coverage(self, scored: int) -> str:
         return official_coverage(scored, _OFFICIAL, "test shapes")
@@ -65,7 +66,7 @@ class ShapeNetPart(ShapeDataset):
                 raise InputError(f"'{names}' lists {shape}, but there is no '{file}': get the archive with normals")
             yield file
 
-    def _read(self, file: Path) -> Iterator[Shape]:
+    def _read(self, file: Path) -> Iterator[Cloud]:
         name = self._categories.get(file.parent.name, file.parent.name)
         if name not in PARTS:
             raise InputError(f"'{file}': {unknown('category', name, PARTS)}")
@@ -73,6 +74,8 @@ class ShapeNetPart(ShapeDataset):
         if len(scan.fields) not in (1, 4):
             raise InputError(f"'{file}' must have rows of `x y z nx ny nz part`, or of `x y z part`")
         *normal, label = scan.fields.values()
-        if (stray := ~np.isin(label, PARTS[name])).any():
-            raise InputError(f"'{file}' has the part {label[stray][0]}, but a {name} has {list(PARTS[name])}")
-        yield Shape.of(file, list(PARTS).index(name), scan.xyz, np.column_stack(normal) if normal else None, label)
+        if (is_foreign := ~np.isin(label, PARTS[name])).any():
+            raise InputError(f"'{file}' has the part {label[is_foreign][0]}, but a {name} has {list(PARTS[name])}")
+        yield make_shape(
+            f"'{file}'", list(PARTS).index(name), scan.xyz, np.column_stack(normal) if normal else None, label
+        )

@@ -8,7 +8,8 @@ import sparsefuse as sf
 from sparsefuse.config import EvaluationSettings
 from sparsefuse.data import Blocks, Room
 from sparsefuse.data.augment import RandomRotate, RandomScale
-from sparsefuse.inference import Voter, room_probabilities
+from sparsefuse.inference.predictor import Predictor
+from sparsefuse.inference.sliding_window import room_probabilities
 from sparsefuse.models import Prediction
 from tests.oracles import close
 
@@ -30,15 +31,15 @@ def test_every_original_point_is_labelled_from_cores_alone(overlap):
         label = (points.coord[:, 2] / 2).round().long() + (points.coord[:, :2].abs().amax(1) > 1.001)
         return Prediction.average(9 * torch.eye(3)[label % 3][None])
 
-    predicted = room_probabilities(Voter(model, Blocks(points=600), EvaluationSettings(5, overlap)), room).argmax(1)
-    assert predicted.tolist() == room.points["label"].tolist()
+    predicted = room_probabilities(Predictor(model, Blocks(points=600), EvaluationSettings(5, overlap)), room).argmax(1)
+    assert predicted.tolist() == room.label.tolist()
     assert set(seen) == {600}
 
 
 def test_a_diverged_model_is_not_scored():
     with pytest.raises(sf.InputError, match="on room sheets is NaN"):
         room_probabilities(
-            Voter(lambda p: Prediction.single(torch.full((len(p), 3), torch.nan)), Blocks()), layered_room()
+            Predictor(lambda p: Prediction.single(torch.full((len(p), 3), torch.nan)), Blocks()), layered_room()
         )
 
 
@@ -50,8 +51,8 @@ def test_votes_are_turned_and_noise_is_added_but_labels_stay_in_place():
         return Prediction.single(9 * torch.eye(3)[(points.coord[:, 2] / 2).round().long()])
 
     settings, augment = EvaluationSettings(votes=3, noise=0.05, batch_size=1), [RandomRotate(), RandomScale(3, 3)]
-    probabilities = room_probabilities(Voter(model, Blocks(size=10, points=900), settings, augment), room)
-    assert probabilities.argmax(1).tolist() == room.points["label"].tolist()
+    probabilities = room_probabilities(Predictor(model, Blocks(size=10, points=900), settings, augment), room)
+    assert probabilities.argmax(1).tolist() == room.label.tolist()
     close(probabilities.sum(1), torch.ones(len(room)))
     assert [(coord[:, 2] - (coord[:, 2] / 2).round() * 2).std().item() for coord in seen] == pytest.approx(
         [0.05] * 3, 0.1
@@ -63,10 +64,10 @@ def test_overlapping_blocks_leave_no_seam():
     """Every block gives all its points one answer, and neighbouring blocks disagree as far as they can."""
     x = np.linspace(0, 5, 2001)
     room, calls = Room.from_arrays("line", np.c_[x, 0 * x, 0 * x], np.zeros((2001, 3)), 0), count()
-    voter = Voter(
+    voter = Predictor(
         lambda points: Prediction.single(20 * torch.eye(2)[next(calls) % 2].expand(len(points), 2)),
         Blocks(),
         EvaluationSettings(batch_size=1, overlap=0.25),
     )
-    first = room_probabilities(voter, room)[room.points["row"].argsort(), 0]
+    first = room_probabilities(voter, room)[room.index.argsort(), 0]
     assert first.max() > 0.99 and first.min() < 0.01 and first.diff().abs().max() < 0.01

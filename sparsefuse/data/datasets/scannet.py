@@ -1,17 +1,19 @@
 """ScanNet v2: its raw scans or Pointcept's layout, on the benchmark's 20 classes."""
 
 import re
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from sparsefuse import io
-from sparsefuse.data.arrays import read_pointcept
-from sparsefuse.data.base import Split, entries, listing, locate, official_coverage, words
 from sparsefuse.data.cache import RoomSource, cache_root, cached_rooms
-from sparsefuse.data.room import Room, RoomDataset
-from sparsefuse.data.sample import IGNORE
+from sparsefuse.data.cloud import IGNORE, Cloud, make_cloud
+from sparsefuse.data.datasets.base import RoomDataset, Split, official_coverage
+from sparsefuse.data.datasets.folders import entries_by_name, list_folder, locate, read_names
+from sparsefuse.data.datasets.numpy_files import read_pointcept
+from sparsefuse.data.room import Room, check_metres
 from sparsefuse.errors import InputError, unknown
 from sparsefuse.io.files import atomic
 from sparsefuse.registry import register
@@ -50,14 +52,14 @@ class ScanNet(RoomDataset):
     def __init__(self, root: str | Path, split: str = "val", cache: str | Path | None = None) -> None:
         if split not in _OFFICIAL:
             raise unknown("data.split", split, _OFFICIAL)
-        self.root, self.split, self.cache = Path(str(root)).expanduser(), split, cache_root(cache)
+        self.root, self.split, self.cache = Path(root).expanduser(), split, cache_root(cache)
         self.is_labelled = split != "test"
         download = "Request it at http://www.scan-net.org, and download its `_vh_clean_2.ply` and `.labels.ply` files"
         self._scenes = locate(self.root, _scenes_in, "ScanNet", download)
 
-    def rooms(self, split: Split) -> list[Room]:
+    def rooms(self, split: Split) -> Sequence[Room]:
         wanted = self.split if split == "val" else split
-        sources = [_source(folder, wanted != "test") for own, folder in self._scenes.values() if own == wanted]
+        sources = [_source(folder, wanted != "test") for name, folder in self._scenes.values() if name == wanted]
         if not sources:
             raise InputError(f"'{self.root}' has no scenes of the {wanted} split")
         return cached_rooms(sources, self.cache / "scannet")
@@ -74,17 +76,18 @@ class ScanNet(RoomDataset):
 
 def _scenes_in(root: Path) -> dict[str, tuple[str, Path]]:
     """Each scene's split and folder."""
-    inside = entries(root)
+    inside = entries_by_name(root)
     scenes: dict[str, tuple[str, Path]] = {}
     listed = {
         scene.lower(): split
         for split in ("train", "val", "test")
         if (file := inside.get(f"scannetv2_{split}.txt"))
-        for scene in words(file)
+        for scene in read_names(file)
     }
-    for group in (*(inside[name] for name in ("train", "val", "test", "scans", "scans_test") if name in inside), root):
+    groups = [inside[name] for name in ("train", "val", "test", "scans", "scans_test") if name in inside]
+    for group in (*groups, root):
         named = {"train": "train", "val": "val", "test": "test", "scans_test": "test"}.get(group.name.lower())
-        for folder in listing(group):
+        for folder in list_folder(group):
             if folder.suffix == ".pth" and _SCENE.fullmatch(folder.stem):
                 raise InputError(f"'{folder}' is a pickle from an old Pointcept, and is not opened: use the download")
             if (match := _SCENE.fullmatch(folder.name)) and folder.is_dir():
@@ -95,26 +98,30 @@ def _scenes_in(root: Path) -> dict[str, tuple[str, Path]]:
 
 
 def _source(folder: Path, is_labelled: bool) -> RoomSource:
-    name, inside = folder.name.lower(), entries(folder)
+    name, inside = folder.name.lower(), entries_by_name(folder)
+    read: Callable[..., Cloud]
     if "coord.npy" in inside:
-        wanted = ["coord.npy", "color.npy", *["segment20.npy"] * is_labelled, *{"normal.npy"} & set(inside)]
+        wanted, label_file = ["coord.npy", "color.npy"], "segment20.npy"
         read = partial(read_pointcept, len(NYU40_IDS))
+        if "normal.npy" in inside:
+            wanted.append("normal.npy")
     else:
-        wanted = [f"{name}_vh_clean_2.ply", *[f"{name}_vh_clean_2.labels.ply"] * is_labelled]
-        read = partial(_read_meshes)
+        wanted, label_file, read = [f"{name}_vh_clean_2.ply"], f"{name}_vh_clean_2.labels.ply", _read_meshes
+    if is_labelled:
+        wanted.append(label_file)
     if missing := [file for file in wanted if file not in inside]:
         raise InputError(f"scene '{folder}' has no {missing[0]}")
     return RoomSource(name, tuple(inside[file] for file in wanted), read)
 
 
-def _read_meshes(name: str, files: tuple[Path, ...]) -> Room:
+def _read_meshes(mesh_file: Path, label_file: Path | None = None) -> Cloud:
     """The mesh as it was scanned: `axisAlignment` is not applied, and test scenes have none."""
-    mesh, label = io.read(files[0]), np.array(IGNORE)
-    if not np.isfinite(mesh.xyz).all():
-        raise InputError(f"'{files[0]}' has a NaN or infinite coordinate")
-    for file in files[1:]:
-        labelled = io.read(file)
-        if len(labelled) != len(mesh) or not labelled.find("label"):
-            raise InputError(f"'{file}' must have a `label` for each of the mesh's {len(mesh):,} vertices")
-        label = np.select([labelled.values("label") == id for id in NYU40_IDS.values()], range(len(NYU40_IDS)), IGNORE)
-    return Room.from_arrays(name, mesh.xyz, mesh.rgb, label, mesh.normals)
+    mesh, label = io.read(mesh_file), np.array(IGNORE)
+    if label_file:
+        ids = io.read(label_file).get("label")
+        if ids is None or len(ids) != len(mesh):
+            raise InputError(f"'{label_file}' must have a `label` for each of the mesh's {len(mesh):,} vertices")
+        label = np.select([ids == nyu40_id for nyu40_id in NYU40_IDS.values()], range(len(NYU40_IDS)), IGNORE)
+    cloud = make_cloud(f"'{mesh_file}'", mesh.xyz, mesh.rgb, label, mesh.normals)
+    check_metres(cloud, f"'{mesh_file}'")
+    return cloud

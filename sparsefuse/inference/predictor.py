@@ -1,4 +1,4 @@
-"""Putting samples to a trained network."""
+"""Running a trained network on samples, with test-time augmentation."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,43 +8,45 @@ import torch
 from torch import Tensor
 
 from sparsefuse.config import EvaluationSettings
-from sparsefuse.data import Preprocessing, Sample
+from sparsefuse.data import Cloud, Preprocessing, Symmetry
 from sparsefuse.data.augment import Augmentation, RandomJitter
 from sparsefuse.errors import InputError
+from sparsefuse.inference.optimize import Optimized
 from sparsefuse.models import Prediction
 from sparsefuse.models.prediction import by_class
 from sparsefuse.structures import Points
 
 
 @dataclass(frozen=True)
-class Voter:
-    """A network, and the way that samples are put to it. `augment` are the changes that it trained with."""
+class Predictor:
+    """A network, and the way that samples are put to it. `augment` are the augmentations that it trained with."""
 
     model: Callable[[Points], Prediction]
     preprocess: Preprocessing
     settings: EvaluationSettings = field(default_factory=EvaluationSettings)
     augment: Sequence[Augmentation] = ()
     device: torch.device | str = "cpu"
+    may_use_bfloat16: bool = False  # on a large scan, if a sample of its labels stays the same
 
     @property
-    def passes_at_once(self) -> int:
+    def max_threads(self) -> int:
         """How many threads may call the network together. Past four, they would mostly wait for the interpreter."""
-        return 4 if getattr(self.model, "is_reentrant", False) else 1
+        return 4 if isinstance(self.model, Optimized) and self.model.is_reentrant else 1
 
-    def vary(self, sample: Sample, vote: int, rng: np.random.Generator) -> Sample:
+    def test_time_augment(self, sample: Cloud, vote: int, rng: np.random.Generator) -> Cloud:
         """Adds the noise that was asked for. Votes after the first are also turned, as the training samples were."""
         if self.settings.noise:
             RandomJitter(self.settings.noise)(sample, rng)
-        for change in self.augment if vote else ():
-            if getattr(change, "is_symmetry", False):
-                change(sample, rng)
+        for augmentation in self.augment:
+            if vote > 0 and isinstance(augmentation, Symmetry):
+                augmentation(sample, rng)
         return sample
 
     @torch.no_grad()
-    def probabilities(self, samples: Sequence[Sample], source: str) -> Tensor:
+    def probabilities(self, samples: Sequence[Cloud], source: str) -> Tensor:
         """Float32 [points or samples, classes], on the CPU."""
-        points = self.preprocess.collate(samples).points
-        probabilities = by_class(self.model(points.to(self.device)).logits.float()).softmax(0).cpu()
+        points = self.preprocess.to_points(samples).to(self.device)
+        probabilities = by_class(self.model(points).logits.float()).softmax(0).cpu()
         if probabilities[0].isnan().any():
             raise InputError(f"the model's output on {source} is NaN: its weights diverged or overflow")
         return probabilities.T.contiguous()

@@ -1,0 +1,65 @@
+"""Data set statistics: what is counted and measured in one pass over a split."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sparsefuse.data.cloud import Cloud, check_labels, field_attribute
+from sparsefuse.data.preprocessing import Preprocessing
+from sparsefuse.data.room import Room
+from sparsefuse.ops.kdtree import nearest_rows
+
+
+class Statistics(NamedTuple):
+    sizes: np.ndarray  # int64 [clouds]: the points of each
+    class_counts: np.ndarray  # int64 [classes]: of points, or of shapes that are classified
+    scales: dict[str, list[float]]  # the mean and standard deviation of each input field
+
+
+def measure(
+    clouds: Sequence[Cloud], preprocess: Preprocessing, num_classes: int, name_of: Callable[[int], str]
+) -> Statistics:
+    """Also refuses a cloud that lacks one of the model's inputs, or has a label out of range."""
+    sizes, class_counts = np.zeros(len(clouds), np.int64), np.zeros(num_classes, np.int64)
+    moments = {name: _Moments() for name in preprocess.fields}
+    for number, cloud in enumerate(clouds):
+        source = f"room {cloud.name}" if isinstance(cloud, Room) else name_of(number)
+        preprocess.check(cloud, source)
+        sizes[number] = len(cloud)
+        for chunk in cloud.chunks() if isinstance(cloud, Room) else [cloud]:
+            label = np.ascontiguousarray(
+                chunk.category[:1] if "category" in chunk and "label" not in chunk else chunk.label
+            )
+            check_labels(label, num_classes, source)
+            class_counts += np.bincount(label + 1, minlength=num_classes + 1)[1:]
+            for name, field in moments.items():
+                field.add(chunk[field_attribute(name)])
+    return Statistics(sizes, class_counts, {name: field.mean_and_deviation() for name, field in moments.items()})
+
+
+def point_spacing(coord: np.ndarray) -> float:
+    """The median distance from a point to its fourth nearest, among the points [N, 3] of one patch; NaN if too few."""
+    coord = np.unique(coord - coord[:1], axis=0)
+    if len(coord) < 50:
+        return float("nan")
+    queries = coord[:: max(1, len(coord) // 2000)]
+    return float(np.median(np.linalg.norm(coord[nearest_rows(coord, queries, 5)[:, -1]] - queries, axis=1)))
+
+
+class _Moments:
+    """Running sums of finite values. They count from the first value, so that a large mean loses no digits."""
+
+    def __init__(self) -> None:
+        self.origin, self.sums = 0.0, np.zeros(3)
+
+    def add(self, values: np.ndarray) -> None:
+        values = values[np.isfinite(values)].astype(np.float64)
+        if len(values) and not self.sums[0]:
+            self.origin = float(values[0])
+        values -= self.origin
+        self.sums += len(values), values.sum(), np.square(values).sum()
+
+    def mean_and_deviation(self) -> list[float]:
+        _, mean, mean_square = (self.sums / max(1, self.sums[0])).tolist()
+        return [self.origin + mean, max(0.0, mean_square - mean**2) ** 0.5 or 1.0]
