@@ -20,10 +20,10 @@ def attentive_aggregate(
     return _Aggregate.apply(feat.to(score.dtype), score, position, coord, centres, neighbors)
 
 
-def _attended(
+def _attention_terms(
     feat: Tensor, score: Tensor, position: Tensor, coord: Tensor, centres: Tensor, neighbors: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each neighbour's offset [V, K, 3], its attention [V, K, C] (eq. 4) and its share of the mean [V, K, 1]."""
+    """Each neighbour's offset [V, K, 3], its attention [V, K, C] (eq. 4) and its weight in the mean [V, K, 1]."""
     dtype, present = acc_dtype(feat), (neighbors >= 0)[..., None]
     offsets = (coord[neighbors] - centres[:, None]).to(dtype)
     attention = (score[neighbors].to(dtype) + offsets @ position.to(dtype).T).relu()
@@ -34,8 +34,8 @@ def _attended(
 def _aggregate(
     feat: Tensor, score: Tensor, position: Tensor, coord: Tensor, centres: Tensor, neighbors: Tensor
 ) -> Tensor:
-    _, attention, share = _attended(feat, score, position, coord, centres, neighbors)
-    return (share * attention * feat[neighbors]).sum(1).to(feat.dtype)
+    _, attention, mean_weight = _attention_terms(feat, score, position, coord, centres, neighbors)
+    return (mean_weight * attention * feat[neighbors]).sum(1).to(feat.dtype)
 
 
 def _allocate_gradients(grad: Tensor, feat: Tensor, score: Tensor, position: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -50,13 +50,15 @@ def _allocate_gradients(grad: Tensor, feat: Tensor, score: Tensor, position: Ten
 def _aggregate_backward(
     grad: Tensor, feat: Tensor, score: Tensor, position: Tensor, coord: Tensor, centres: Tensor, neighbors: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    offsets, attention, share = _attended(feat, score, position, coord, centres, neighbors)
-    spread, rows = grad[:, None] * share, neighbors.flatten().long().clamp(min=0)
-    before_relu = (spread * feat[neighbors]).where(attention > 0, 0).flatten(0, 1)
+    """Returns the gradients of `feat`, `score` and `position`."""
+    offsets, attention, mean_weight = _attention_terms(feat, score, position, coord, centres, neighbors)
+    grad_term = grad[:, None] * mean_weight
+    rows = neighbors.flatten().long().clamp(min=0)
+    grad_logit = (grad_term * feat[neighbors]).where(attention > 0, 0).flatten(0, 1)
     return (
-        scatter((spread * attention).flatten(0, 1), rows, len(feat), "sum").to(feat.dtype),
-        scatter(before_relu, rows, len(feat), "sum").to(feat.dtype),
-        before_relu.T @ offsets.flatten(0, 1),
+        scatter((grad_term * attention).flatten(0, 1), rows, len(feat), "sum").to(feat.dtype),
+        scatter(grad_logit, rows, len(feat), "sum").to(feat.dtype),
+        grad_logit.T @ offsets.flatten(0, 1),
     )
 
 

@@ -22,19 +22,19 @@ _FOLDERS = {"numba": "cpu", "triton": "kernels"}
 
 
 def backend(tensor: Tensor) -> Backend:
-    """The form of an op that runs on this tensor."""
+    """Which implementation of an op runs on this tensor: the torch definition, the Numba kernel or the Triton one."""
     if tensor.is_cpu:
         return "torch" if tensor.dtype in (torch.float64, torch.float16) else "numba"
     return "triton" if tensor.is_cuda and _HAS_TRITON and tensor.dtype != torch.float64 else "torch"
 
 
 def can_read_back(tensor: Tensor) -> bool:
-    """Whether a size may be read from this tensor: that neither waits for a device nor breaks a compiled graph."""
+    """Whether a size can be read from this tensor without waiting for a device or breaking a compiled graph."""
     return tensor.is_cpu and not torch.compiler.is_compiling()
 
 
 def has_fast_bfloat16() -> bool:
-    """Whether the CPU kernels multiply bfloat16 with an instruction of this processor's."""
+    """Whether this processor has a bfloat16 dot-product instruction that the CPU kernels use."""
     return import_module("sparsefuse.ops.cpu.simd").HAS_BFLOAT16_DOT
 
 
@@ -44,7 +44,7 @@ def operator(
     """Decorator for the plain-torch definition of an op, whose first argument decides where it runs.
 
     Its kernels are the functions of the same name in the same-named modules of `cpu/` and `kernels/`. Where there is
-    none, the definition runs. A kernel gets its tensors contiguous, but for those named in `strided`.
+    none, the definition runs. A kernel gets its tensors contiguous, except those named in `strided`.
 
     `allocate(*args)` makes the op's empty outputs. That tells `torch.compile` their shapes, and they go to a kernel
     ahead of the arguments. It must read sizes from `shape`: `len` would fix the compiled graph to one row count.
@@ -55,7 +55,10 @@ def operator(
     def register(definition: Op) -> Op:
         name = definition.__name__.lstrip("_")
         parameters = signature(definition).parameters.values()
-        is_copied = [own.annotation in (Tensor, Tensor | None) and own.name not in strided for own in parameters]
+        needs_contiguous = [
+            parameter.annotation in (Tensor, Tensor | None) and parameter.name not in strided
+            for parameter in parameters
+        ]
 
         @cache
         def launcher(chosen: Backend) -> Callable[..., Any] | None:
@@ -65,11 +68,12 @@ def operator(
             return getattr(import_module(module), name, None) if find_spec(module) else None
 
         def run(*args: Any) -> Any:
-            launch = launcher(backend(first := args[0]))
+            first = args[0]
+            launch = launcher(backend(first))
             if launch is None or _is_differentiated(args):
                 with torch.autocast(first.device.type, enabled=False):
                     return definition(*args)
-            pairs = zip(args, is_copied, strict=True)
+            pairs = zip(args, needs_contiguous, strict=True)
             args = tuple([arg.contiguous() if copy and arg is not None else arg for arg, copy in pairs])
             if allocate is None:
                 return launch(*args)
@@ -85,7 +89,8 @@ def operator(
             torch.library.register_fake(f"sparsefuse::{name}", allocate, lib=_LIBRARY)
             compiled = getattr(torch.ops.sparsefuse, name).default
 
-        def call(*args: Any) -> Any:  # only the compiler needs the dispatcher, which costs as much as a launch
+        def call(*args: Any) -> Any:
+            # Only the compiler needs torch's dispatcher, which costs as much as a launch.
             return compiled(*args) if torch.compiler.is_compiling() else run(*args)
 
         return cast(Op, call)
@@ -101,14 +106,17 @@ def _is_differentiated(args: tuple) -> bool:
 def composite(on_cpu: Callable[..., Any]) -> Callable[[Op], Op]:
     """Decorator for an op that torch differentiates itself, and runs well on a GPU.
 
-    For features [N, C] that the CPU kernels take, `on_cpu` takes its place: the same op, put together from operators.
+    `on_cpu` is the same op built from `@operator` functions. It runs instead when the first argument is features [N, C]
+    of a type that the CPU kernels take.
     """
 
     def register(definition: Op) -> Op:
         @wraps(definition)
         def call(*args: Any) -> Any:
             x = args[0]
-            return (on_cpu if backend(x) == "numba" and x.ndim == 2 and x.is_floating_point() else definition)(*args)
+            if backend(x) == "numba" and x.ndim == 2 and x.is_floating_point():
+                return on_cpu(*args)
+            return definition(*args)
 
         return cast(Op, call)
 
@@ -120,13 +128,16 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 
 def refuse_second_derivative(name: str) -> None:
-    """For a backward pass that keeps results which autograd would take for constants."""
+    """Raises if this backward pass is itself being differentiated.
+
+    Call it from a backward pass whose saved results autograd would wrongly treat as constants.
+    """
     if torch.is_grad_enabled() and not torch.compiler.is_compiling():
         raise InputError(f"{name} has no second derivative, so create_graph=True cannot pass through it")
 
 
 def through_relu(grad: Tensor, out: Tensor | None) -> Tensor:
-    """The gradient ahead of the ReLU that gave `out`, or as it is if there was none. It is contiguous."""
+    """Backpropagates `grad` through the ReLU whose output was `out`, if there was one. The result is contiguous."""
     return (grad if out is None else torch.ops.aten.threshold_backward(grad, out, 0)).contiguous()
 
 
@@ -135,7 +146,7 @@ def cdiv(size: int, block: int) -> int:
 
 
 def autocast(x: Tensor) -> Tensor:
-    """`x` in the type that ops compute in: autocast's while that is on, otherwise its own."""
+    """Casts `x` to autocast's type while autocast is on. Float64 is left as it is."""
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x

@@ -1,4 +1,4 @@
-"""Matrix products taken cloud by cloud. Each of the two is the other's gradient."""
+"""Matrix products taken cloud by cloud. The Gram matrix and the linear layer each compute the other's gradient."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from sparsefuse.ops.segments import Segments, sizes, spans
 
 
 def segment_gram(x: Tensor, y: Tensor | None, clouds: Segments) -> Tensor:
-    """`xᵀ·y / n` for each cloud of n rows: [N, C], [N, D] -> float32 [B, C, D]. No `y` means `x` again."""
+    """`xᵀ·y / n` for each cloud of n rows: [N, C], [N, D] -> float32 [B, C, D]. If `y` is None, it is `xᵀ·x / n`."""
     x = autocast(x)
     return _Gram.apply(x, None if y is None else y.to(x.dtype), clouds.ptr)
 
@@ -29,9 +29,8 @@ def _cloud_gram(x: Tensor, y: Tensor, ptr: Tensor, mean: bool) -> Tensor:
 @operator(lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[1])), strided=("weight",))
 def _cloud_linear(x: Tensor, weight: Tensor, ptr: Tensor, mean: bool) -> Tensor:
     weight = weight.to(acc_dtype(x)) / (sizes(ptr)[:, None, None] if mean else 1)
-    return torch.cat([x[span].to(acc_dtype(x)) @ own.T for span, own in zip(spans(ptr), weight, strict=True)]).to(
-        x.dtype
-    )
+    products = [x[span].to(acc_dtype(x)) @ matrix.T for span, matrix in zip(spans(ptr), weight, strict=True)]
+    return torch.cat(products).to(x.dtype)
 
 
 class _Gram(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Features carried from a few neighbours by fixed weights."""
+"""Interpolation: each output row is a weighted sum of a few neighbours' features, with fixed weights."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ from sparsefuse.ops.reduce import scatter, with_zero_row
 
 
 def interpolate(feat: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    """`Σ_k weights[:, k]·feat[rows[:, k]]`: [V, C], int32 [N, K], [N, K] -> [N, C]. A row of -1 must weigh zero.
+    """`Σ_k weights[:, k]·feat[rows[:, k]]`: [V, C], int32 [N, K], [N, K] -> [N, C].
 
-    Only `feat` gets a gradient.
+    A missing neighbour has the row -1 and must have the weight zero. Only `feat` gets a gradient.
     """
     return _Interpolate.apply(feat, rows, weights.detach().to(acc_dtype(feat)))
 
@@ -25,6 +25,7 @@ def _interpolate(feat: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
 @operator(lambda grad, rows, weights, size: grad.new_empty((size, grad.shape[1])))
 def _interpolate_backward(grad: Tensor, rows: Tensor, weights: Tensor, size: int) -> Tensor:
     terms = (grad[:, None] * weights[..., None]).flatten(0, 1)
+    # The shift by one sends the missing neighbours (-1) to an extra first row, which is dropped.
     return scatter(terms, rows.flatten().long() + 1, size + 1, "sum")[1:].to(grad.dtype, copy=True)
 
 

@@ -1,4 +1,4 @@
-"""Nearest neighbours among NumPy points."""
+"""Nearest neighbours and densities of NumPy points, through a k-d tree."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch  # noqa: F401
 from pykdtree.kdtree import KDTree
 
-_CHUNK = 1 << 22  # distances asked for at a time
+_CHUNK = 1 << 22  # the number of distances that one query to the tree returns
 
 
 def nearest_rows(points: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
@@ -17,12 +17,14 @@ def nearest_rows(points: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
 def gaussian_density(points: np.ndarray, radius: float, variance: float) -> np.ndarray:
     """`Σ exp(−d² / 2·variance)` over the points within `radius` of each point: [N, 3] -> [N]."""
     tree, density = KDTree(points), np.empty(len(points), points.dtype)
-    unsure, k = np.arange(len(points)), 32
-    while len(unsure):  # the tree wants a count, so the points that fill theirs are asked again
-        k, full = min(k, len(points)), []
-        for rows in np.array_split(unsure, -(-len(unsure) * k // _CHUNK)):
-            found = tree.query(points[rows], k, distance_upper_bound=radius, sqr_dists=True)[0].reshape(-1, k)
-            density[rows] = np.exp(found * (-0.5 / variance)).sum(1)
-            full.append(rows[np.isfinite(found[:, -1]) & (k < len(points))])
-        unsure, k = np.concatenate(full), 4 * k
+    pending, k = np.arange(len(points)), 32
+    # The tree needs a neighbour count, so points with k neighbours inside the radius are queried again with more.
+    while len(pending):
+        k, saturated = min(k, len(points)), []
+        num_chunks = (len(pending) * k + _CHUNK - 1) // _CHUNK
+        for rows in np.array_split(pending, num_chunks):
+            distance_sq = tree.query(points[rows], k, distance_upper_bound=radius, sqr_dists=True)[0].reshape(-1, k)
+            density[rows] = np.exp(distance_sq * (-0.5 / variance)).sum(1)
+            saturated.append(rows[np.isfinite(distance_sq[:, -1]) & (k < len(points))])
+        pending, k = np.concatenate(saturated), 4 * k
     return density

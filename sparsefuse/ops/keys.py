@@ -1,4 +1,4 @@
-"""Voxel coordinates packed into 64-bit keys, wherever they lie."""
+"""Packs voxel coordinates into 64-bit keys, counted from the corner of their bounding box."""
 
 from math import prod
 from typing import NamedTuple
@@ -14,14 +14,14 @@ MAX_CELLS = 1 << 62
 
 
 class Box(NamedTuple):
-    """Bounds on (batch, x, y, z), kept on the host."""
+    """A bounding box of (batch, x, y, z) coordinates, kept on the host."""
 
     low: list[int]
     shape: list[int]
 
     @classmethod
     def around(cls, coords: Tensor) -> "Box":
-        """The least box around integer [V, 4]."""
+        """The smallest box that holds the integer `coords` [V, 4]."""
         if len(coords) == 0:
             return cls([0] * 4, [1] * 4)
         low, high = _column_bounds(coords).tolist()
@@ -33,6 +33,7 @@ class Box(NamedTuple):
 
     @classmethod
     def between(cls, low: list[int], high: list[int]) -> "Box":
+        """The box from `low` to `high`, both included."""
         return cls(low, [end - start + 1 for start, end in zip(low, high, strict=True)])
 
     @property
@@ -49,28 +50,28 @@ class Box(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """Of its keys."""
+        """The number of bits that a key in this box needs."""
         return (self.cells - 1).bit_length()
 
     def grown(self, margin: int) -> "Box":
-        """With that many more cells on both sides of x, y and z."""
+        """This box with `margin` more cells on both sides of x, y and z."""
         (batch, *low), (clouds, *shape) = self
         return Box([batch, *(start - margin for start in low)], [clouds, *(size + 2 * margin for size in shape)])
 
     def keys(self, coords: Tensor) -> Tensor:
-        """Each site's place in the box, z fastest: [V, 4] -> int64 [V]."""
+        """Each site's row-major index in the box, with z varying fastest: [V, 4] -> int64 [V]."""
         if self.cells > MAX_CELLS:
             raise InputError(f"voxels span {self.shape} cells even without their gaps, past the 2^62 that a key holds")
         return _linear_keys(coords, self.low, [prod(self.shape[axis + 1 :]) for axis in range(4)])
 
 
 def constant(values: list, like: Tensor) -> Tensor:
-    """A small int64 tensor beside `like`. Unlike `new_tensor`, it does not wait for a GPU."""
+    """A small int64 tensor on the device of `like`. Unlike `new_tensor`, it does not wait for a GPU."""
     return torch.tensor(values).to(like.device, non_blocking=True)
 
 
 def distinct(coords: Tensor, box: Box) -> tuple[Tensor, Tensor]:
-    """The distinct rows of [N, 4] in (batch, x, y, z) order, and the place of each row among them, int64 [N]."""
+    """The unique rows of `coords` [N, 4] in (batch, x, y, z) order, and the inverse index, int64 [N]."""
     packed = coords
     if box.cells > MAX_CELLS:
         packed = close_gaps(coords, [0, 0, 0])
@@ -79,17 +80,20 @@ def distinct(coords: Tensor, box: Box) -> tuple[Tensor, Tensor]:
 
 
 def close_gaps(coords: Tensor, margin: list[int]) -> Tensor:
-    """[V, 4] from zero, with each gap along an axis that is wider than its `margin` shrunk to one cell more."""
+    """Moves `coords` [V, 4] closer together, so that sites which lie far apart fit a 64-bit key.
+
+    Each axis then starts at zero, and a step between its values that is over its `margin` shrinks to `margin + 1`.
+    """
     columns = []
-    for column, widest in zip(coords.long().unbind(1), [0, *margin], strict=True):
+    for column, max_gap in zip(coords.long().unbind(1), [0, *margin], strict=True):
         values, inverse = column.unique(return_inverse=True)
-        columns.append(values.diff(prepend=values[:1]).clamp_(max=widest + 1).cumsum(0)[inverse])
+        columns.append(values.diff(prepend=values[:1]).clamp_(max=max_gap + 1).cumsum(0)[inverse])
     return torch.stack(columns, 1)
 
 
 @operator(lambda keys, bits: (keys.new_empty(keys.shape), keys.new_empty(keys.shape, dtype=torch.int32)))
 def sort_keys(keys: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """int64 [N], from zero to below `2^bits`, in rising order, and their int32 rows. Equal keys keep their order."""
+    """Stably sorts int64 `keys` [N], each from zero to below `2^bits`. Returns them with their int32 source rows."""
     keys, rows = keys.sort(stable=True)
     return keys, rows.int()
 

@@ -1,4 +1,4 @@
-"""Exact neighbours inside each cloud: a k-d tree on a CPU, a search over tiles on a GPU."""
+"""Exact nearest neighbours inside each cloud: a k-d tree on a CPU, a search over tiles on a GPU."""
 
 import torch
 from torch import Tensor
@@ -12,10 +12,10 @@ MAX_RANK = 1024  # the kernel keeps k·dilation candidates in registers
 
 
 class NeighborSearch:
-    """Answers queries against `coord` [N, 3]. `unit` says that each cloud already fills the unit cube."""
+    """kNN and density queries against `coord` [N, 3]. `unit` says that each cloud already fills the unit cube."""
 
     def __init__(self, coord: Tensor, clouds: Segments, unit: bool = False) -> None:
-        self._coord, self._bounds, self._owner = coord, clouds.ptr, clouds.batch
+        self._coord, self._ptr, self._batch = coord, clouds.ptr, clouds.batch
         self._order = _spatial_order(coord, clouds.batch, clouds.ptr, unit)
 
     def query(self, centres: Tensor, cloud: Tensor, k: int, dilation: int = 1) -> Tensor:
@@ -26,17 +26,20 @@ class NeighborSearch:
         """
         if not (k > 0 and 0 < k * dilation <= MAX_RANK):
             raise InputError(f"neighbors × dilation must be from 1 to {MAX_RANK}, not {k} × {dilation}")
-        return _nearest(centres, cloud, self._coord, self._order, self._bounds, k, dilation)
+        return _nearest(centres, cloud, self._coord, self._order, self._ptr, k, dilation)
 
     def density(self, radius: float, variance: float) -> Tensor:
-        """`Σ exp(−d² / 2·variance)` over each point's cloud-mates within `radius`, itself included: [N]."""
+        """`Σ exp(−d² / 2·variance)` over the points of the same cloud within `radius`, the point included: [N]."""
         require_positive(radius=radius, variance=variance)
-        return _density(self._coord, self._order, self._owner, self._bounds, radius, variance)
+        return _density(self._coord, self._order, self._batch, self._ptr, radius, variance)
 
 
 @operator(lambda coord, batch, *_: torch.empty_like(batch))
 def _spatial_order(coord: Tensor, batch: Tensor, ptr: Tensor, unit: bool) -> Tensor:
-    """An order of the rows that keeps clouds in place. The k-d tree needs no better one than it is given."""
+    """A permutation of the rows within each cloud, for the search to read them in.
+
+    The Triton kernel sorts along a Morton curve. The k-d tree needs no order, so this definition is the identity.
+    """
     return torch.arange(len(coord), device=coord.device)
 
 
@@ -45,14 +48,17 @@ def _nearest(
     centres: Tensor, cloud: Tensor, coord: Tensor, order: Tensor, ptr: Tensor, k: int, dilation: int
 ) -> Tensor:
     out = torch.full((len(centres), k), -1, dtype=torch.int32)
-    queries, points, cloud = centres.detach().cpu(), coord.detach().cpu().contiguous().numpy(), cloud.cpu()
-    for number, span in enumerate(spans(ptr)):
-        size, asked = span.stop - span.start, (cloud == number).nonzero()[:, 0]
-        if size and len(asked):
-            step = max(1, min(dilation, size // k))
-            depth = min(size, (k - 1) * step + 1)
-            found = nearest_rows(points[span], queries[asked].numpy(), depth)[:, ::step].astype("int32")
-            out[asked, : found.shape[1]] = torch.from_numpy(found) + span.start
+    queries = centres.detach().cpu()
+    points = coord.detach().cpu().contiguous().numpy()
+    cloud = cloud.cpu()
+    for index, span in enumerate(spans(ptr)):
+        size, query_rows = span.stop - span.start, (cloud == index).nonzero()[:, 0]
+        if size and len(query_rows):
+            cloud_dilation = max(1, min(dilation, size // k))
+            num_candidates = min(size, (k - 1) * cloud_dilation + 1)
+            candidates = nearest_rows(points[span], queries[query_rows].numpy(), num_candidates)
+            found = candidates[:, ::cloud_dilation].astype("int32")
+            out[query_rows, : found.shape[1]] = torch.from_numpy(found) + span.start
     return out.to(centres.device)
 
 

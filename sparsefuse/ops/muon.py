@@ -1,4 +1,4 @@
-"""Muon's step: along each weight's momentum, with its singular values moved near one by Newton-Schulz rounds."""
+"""The Muon optimizer's step, which follows each weight's momentum after Newton-Schulz orthogonalisation."""
 
 from collections import defaultdict
 
@@ -7,47 +7,49 @@ from torch import Tensor
 
 from sparsefuse.ops.dispatch import acc_dtype, operator
 
-QUINTIC, ROUNDS = (3.4445, -4.775, 2.0315), 5
-FLOOR = 1e-7  # a dead layer's momentum fades for ever, and its squares would underflow to a norm of zero
+QUINTIC = (3.4445, -4.775, 2.0315)  # the coefficients of the Newton-Schulz polynomial
+ROUNDS = 5
+# Added to the norm, because a dead layer's momentum decays for ever and its squares would underflow to zero.
+FLOOR = 1e-7
 
 
 def muon_step(
     weights: list[Tensor], grads: list[Tensor], means: list[Tensor], momentum: float, decay: float, rate: float
 ) -> None:
-    """Moves each of `means` towards its gradient, multiplies its weight by `decay`, and takes the step, all in place.
+    """Updates the momentum buffers `means`, multiplies each weight by `decay`, and takes the step, all in place.
 
     A weight counts as the matrix `weight.flatten(1)`, and its step's root mean square is about `rate`.
     """
-    alike = defaultdict(list)
-    for own in zip(weights, grads, means, strict=True):
-        alike[own[0].device, own[0].dtype].append(own)
-    for group in alike.values():
+    by_device_and_dtype = defaultdict(list)
+    for weight, grad, mean in zip(weights, grads, means, strict=True):
+        by_device_and_dtype[weight.device, weight.dtype].append((weight, grad, mean))
+    for group in by_device_and_dtype.values():
         weights, grads, means = map(list, zip(*group, strict=True))
         _step(weights[0].new_empty(0), weights, grads, means, momentum, decay, rate)
 
 
 def orthogonalized(x: Tensor) -> Tensor:
-    """[B, R, C] with its singular values moved near one.
+    """Moves the singular values of each matrix in `x` [B, R, C] near one, by Newton-Schulz iteration.
 
-    The rounds run on the small Gram matrix, which squares the rounding error. A GPU's float32 products may be TF32's,
-    so there they run in float64.
+    The iteration runs on the small Gram matrix, which squares the rounding error. A GPU may multiply float32 as TF32,
+    so there it runs in float64.
     """
     if x.shape[1] > x.shape[2]:
         return orthogonalized(x.mT).mT
-    exact = x.double() if x.is_cuda else x.to(acc_dtype(x))
-    exact = exact / (torch.linalg.matrix_norm(exact, keepdim=True) + FLOOR)
-    gram = exact @ exact.mT
-    total = unit = torch.eye(x.shape[1], dtype=gram.dtype, device=x.device).expand_as(gram)
+    x_acc = x.double() if x.is_cuda else x.to(acc_dtype(x))
+    x_acc = x_acc / (torch.linalg.matrix_norm(x_acc, keepdim=True) + FLOOR)
+    gram = x_acc @ x_acc.mT
+    transform = identity = torch.eye(x.shape[1], dtype=gram.dtype, device=x.device).expand_as(gram)
     a, b, c = QUINTIC
     for _ in range(ROUNDS):
-        factor = torch.baddbmm(a * unit + b * gram, gram, gram, alpha=c)
-        total, gram = factor @ total, factor @ gram @ factor
-    return (total @ exact).to(x.dtype)
+        factor = torch.baddbmm(a * identity + b * gram, gram, gram, alpha=c)
+        transform, gram = factor @ transform, factor @ gram @ factor
+    return (transform @ x_acc).to(x.dtype)
 
 
 @operator(None)
 def _step(
-    like: Tensor,
+    dispatch_on: Tensor,
     weights: list[Tensor],
     grads: list[Tensor],
     means: list[Tensor],
@@ -55,14 +57,17 @@ def _step(
     decay: float,
     rate: float,
 ) -> None:
-    """`like` chooses the path. Weights of one shape go through the rounds together."""
+    """Steps weights of one device and type, and orthogonalises those of one shape as a batch.
+
+    `dispatch_on` is an empty tensor that only chooses the backend.
+    """
     torch._foreach_lerp_(means, grads, 1 - momentum)
     torch._foreach_mul_(weights, decay)
-    alike = defaultdict(list)
-    for weight, ahead in zip(weights, torch._foreach_lerp(grads, means, momentum), strict=True):
-        alike[weight.shape].append((weight, ahead))
-    for group in alike.values():
-        ahead = torch.stack([ahead for _, ahead in group])
-        steps = orthogonalized(ahead.flatten(2))
-        size = rate * max(steps.shape[1:]) ** 0.5
-        torch._foreach_add_([weight for weight, _ in group], steps.reshape(ahead.shape).unbind(), alpha=-size)
+    by_shape = defaultdict(list)
+    for weight, nesterov in zip(weights, torch._foreach_lerp(grads, means, momentum), strict=True):
+        by_shape[weight.shape].append((weight, nesterov))
+    for group in by_shape.values():
+        nesterov = torch.stack([nesterov for _, nesterov in group])
+        steps = orthogonalized(nesterov.flatten(2))
+        step_size = rate * max(steps.shape[1:]) ** 0.5
+        torch._foreach_add_([weight for weight, _ in group], steps.reshape(nesterov.shape).unbind(), alpha=-step_size)

@@ -1,4 +1,4 @@
-"""Where each centre's neighbours lie, and what each counts for."""
+"""The offsets and weights of each centre's neighbours."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from sparsefuse.ops.dispatch import operator
 
 
 class Neighborhood(NamedTuple):
-    """A missing neighbour has the row -1, and zeros for the rest."""
+    """The K neighbours of each of M centres. A missing neighbour has the row -1, and zeros in the other fields."""
 
     rows: Tensor  # int32 [M, K], nearest first
     offsets: Tensor  # [M, K, 3], from the centre
@@ -17,9 +17,10 @@ class Neighborhood(NamedTuple):
 
 
 def neighborhood(coord: Tensor, centres: Tensor, rows: Tensor, density: Tensor | None = None) -> Neighborhood:
-    """Of `centres` [M, 3] among `coord` [N, 3]. The weights are the inverse `density` [N] over its largest.
+    """Computes the offsets and weights of the neighbours `rows` [M, K] of `centres` [M, 3] among `coord` [N, 3].
 
-    Without a density they are those of interpolation: they add up to one, and fall with the squared distance.
+    With `density` [N], a weight is the neighbour's inverse density, divided by the largest in its neighbourhood.
+    Without it, the weights are for interpolation: they add up to one, and fall with the squared distance.
     """
     return Neighborhood(rows, *_weigh(coord, centres, rows, density))
 
@@ -30,12 +31,12 @@ def _allocate(coord: Tensor, centres: Tensor, rows: Tensor, *_: Any) -> tuple[Te
 
 @operator(_allocate)
 def _weigh(coord: Tensor, centres: Tensor, rows: Tensor, density: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    present, sources = (rows >= 0).to(coord.dtype), rows.flatten().clamp(min=0)
-    offsets = coord.index_select(0, sources).view(*rows.shape, 3).sub_(centres[:, None]).mul_(present[..., None])
+    present, in_rows = (rows >= 0).to(coord.dtype), rows.flatten().clamp(min=0)
+    offsets = coord.index_select(0, in_rows).view(*rows.shape, 3).sub_(centres[:, None]).mul_(present[..., None])
     if density is None:
         weights = present / (offsets.square() @ offsets.new_ones(3)).clamp(min=1e-10)
-        total = weights.sum(1, keepdim=True)
+        normalizer = weights.sum(1, keepdim=True)
     else:
-        weights = present / density.index_select(0, sources).view(rows.shape)
-        total = weights.amax(1, keepdim=True)
-    return offsets, weights / total.clamp(min=1e-30), present / present.sum(1, keepdim=True).clamp(min=1)
+        weights = present / density.index_select(0, in_rows).view(rows.shape)
+        normalizer = weights.amax(1, keepdim=True)
+    return offsets, weights / normalizer.clamp(min=1e-30), present / present.sum(1, keepdim=True).clamp(min=1)

@@ -1,4 +1,4 @@
-"""Batch normalisation in training, fused with a residual and a ReLU, over the real rows of a padded tensor."""
+"""Batch normalisation, fused with a residual and a ReLU, over the valid rows of a padded tensor."""
 
 from typing import Any, cast
 
@@ -17,7 +17,7 @@ def batch_norm(
     """`relu(norm(x) + residual)`: [N, C] -> [N, C].
 
     In training only the first `num_valid` rows, int32 [1], enter the statistics, and the others come out as zeros.
-    Fewer than two rows are no error: they normalise to the bias and leave the running statistics alone.
+    Fewer than two rows are not an error: they normalise to the bias and leave the running statistics alone.
     A `SyncBatchNorm`, or a norm with `is_synchronized`, takes its statistics over all ranks, on a CPU too.
     """
     if x.shape[1:] != norm.weight.shape or (residual is not None and residual.shape != x.shape):
@@ -44,16 +44,20 @@ def _frozen(
     eps: float,
     relu: bool,
 ) -> Tensor:
-    return _finish(nn.functional.batch_norm(x, mean, variance, weight, bias, eps=eps), residual, relu)
+    """Batch normalisation in evaluation mode, with the running statistics."""
+    return _residual_and_relu(nn.functional.batch_norm(x, mean, variance, weight, bias, eps=eps), residual, relu)
 
 
 def _synchronized(x: Tensor, norm: Any, num_valid: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
-    exact = x.to(acc_dtype(x))
-    real = torch.arange(len(x), device=x.device)[:, None] < (len(x) if num_valid is None else num_valid)
-    exact, rows = exact.where(real, 0), real.sum(0).double()
-    own_mean = exact.sum(0) / rows.clamp(min=1)
-    own_squares = (exact - own_mean.to(exact.dtype)).where(real, 0).square().sum(0) + rows * own_mean.square()
-    totals = sum_over_ranks(torch.cat([rows, rows * own_mean, own_squares]), getattr(norm, "process_group", None))
+    """Batch normalisation in training mode, with the statistics summed over all ranks in float64."""
+    x_acc = x.to(acc_dtype(x))
+    is_valid = torch.arange(len(x), device=x.device)[:, None] < (len(x) if num_valid is None else num_valid)
+    x_acc, local_count = x_acc.where(is_valid, 0), is_valid.sum(0).double()
+    local_mean = x_acc.sum(0) / local_count.clamp(min=1)
+    centred_squares = (x_acc - local_mean.to(x_acc.dtype)).where(is_valid, 0).square().sum(0)
+    local_squares = centred_squares + local_count * local_mean.square()
+    local_totals = torch.cat([local_count, local_count * local_mean, local_squares])
+    totals = sum_over_ranks(local_totals, getattr(norm, "process_group", None))
     count, sums, squares = totals.split([1, x.shape[1], x.shape[1]])
     mean = sums / count.clamp(min=1)
     variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
@@ -61,13 +65,14 @@ def _synchronized(x: Tensor, norm: Any, num_valid: Tensor | None, residual: Tens
         momentum = (norm.momentum * (count > 1)).to(norm.running_mean.dtype)
         norm.running_mean.lerp_(mean.to(momentum.dtype), momentum)
         norm.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(momentum.dtype), momentum)
-    scale = (norm.weight * (variance + norm.eps).rsqrt()).to(exact.dtype)
-    out = torch.addcmul(norm.bias.to(exact.dtype), exact - mean.to(exact.dtype), scale).to(x.dtype)
-    return _finish(out, residual, relu).where(real, 0)
+    scale = (norm.weight * (variance + norm.eps).rsqrt()).to(x_acc.dtype)
+    out = torch.addcmul(norm.bias.to(x_acc.dtype), x_acc - mean.to(x_acc.dtype), scale).to(x.dtype)
+    return _residual_and_relu(out, residual, relu).where(is_valid, 0)
 
 
-def _finish(out: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
-    out = out if residual is None else out.add_(residual[: len(out)])
+def _residual_and_relu(out: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    if residual is not None:
+        out = out.add_(residual[: len(out)])
     return out.relu_() if relu else out
 
 
@@ -93,21 +98,21 @@ def _batch_norm(
     relu: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, the mean [C] and the reciprocal standard deviation [C]."""
-    real = (x if num_valid is None else x[: int(num_valid)]).to(acc_dtype(x))
-    mean = real.sum(0) / max(1, len(real))
-    variance = (real - mean).square().sum(0) / max(1, len(real))
-    if len(real) > 1:
+    valid = (x if num_valid is None else x[: int(num_valid)]).to(acc_dtype(x))
+    mean = valid.sum(0) / max(1, len(valid))
+    variance = (valid - mean).square().sum(0) / max(1, len(valid))
+    if len(valid) > 1:
         running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-        running_var.lerp_((variance * len(real) / (len(real) - 1)).to(running_var.dtype), momentum)
+        running_var.lerp_((variance * len(valid) / (len(valid) - 1)).to(running_var.dtype), momentum)
     rstd = (variance + eps).rsqrt()
-    return pad_rows(_normalize(x[: len(real)], weight, bias, residual, mean, rstd, relu), len(x)), mean, rstd
+    return pad_rows(_normalize(x[: len(valid)], weight, bias, residual, mean, rstd, relu), len(x)), mean, rstd
 
 
 @operator(lambda x, *_: x.new_empty(x.shape))
 def _normalize(
     x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, mean: Tensor, rstd: Tensor, relu: bool
 ) -> Tensor:
-    return _finish((x - mean) * rstd * weight + bias, residual, relu).to(x.dtype)
+    return _residual_and_relu((x - mean) * rstd * weight + bias, residual, relu).to(x.dtype)
 
 
 @operator(_allocate)
@@ -122,29 +127,35 @@ def _batch_norm_backward(
     rstd: Tensor,
     is_frozen: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`relu` says that the gradient has still to pass the ReLU, and `is_frozen` that the statistics are not `x`'s."""
-    real = len(x) if num_valid is None else int(num_valid)
-    normal, grad = (x[:real] - mean) * rstd, grad[:real].to(mean.dtype)
-    grad = grad.where(normal * weight + bias > 0, 0) if relu else grad
-    grad_weight, grad_bias = (grad * normal).sum(0), grad.sum(0)
+    """Returns the gradients of `x`, the weight and the bias.
+
+    `relu` says that `grad` has not yet been taken back through the ReLU. `is_frozen` says that `mean` and `rstd` are
+    running statistics, which do not depend on `x`.
+    """
+    valid_rows = len(x) if num_valid is None else int(num_valid)
+    x_hat = (x[:valid_rows] - mean) * rstd
+    grad = grad[:valid_rows].to(mean.dtype)
+    if relu:
+        grad = grad.where(x_hat * weight + bias > 0, 0)
+    grad_weight, grad_bias = (grad * x_hat).sum(0), grad.sum(0)
     if not is_frozen:
-        grad = grad - (grad_bias + normal * grad_weight) / real
+        grad = grad - (grad_bias + x_hat * grad_weight) / valid_rows
     return pad_rows((grad * weight * rstd).to(x.dtype), len(x)), grad_weight, grad_bias
 
 
 def _save(ctx: Any, out: Tensor, residual: Tensor | None, relu: bool, *tensors: Tensor | None) -> None:
-    """Without a residual, the ReLU's input is found again from `x`."""
+    """Saves what `_gradients` needs. Without a residual it skips `out`, and the ReLU's input is recomputed."""
     ctx.has_residual, ctx.relu = residual is not None, relu
     ctx.save_for_backward(out if relu and ctx.has_residual else None, *tensors)
 
 
 def _gradients(ctx: Any, grad: Tensor, is_frozen: bool) -> tuple[Tensor | None, ...]:
-    """Of `x`, the weight, the bias and the residual."""
+    """Returns the gradients of `x`, the weight, the bias and the residual."""
     refuse_second_derivative("batch_norm")
     out, x, weight, bias, num_valid, mean, rstd = ctx.saved_tensors
     grad = through_relu(grad, out)
-    own = _batch_norm_backward(grad, x, ctx.relu and out is None, weight, bias, num_valid, mean, rstd, is_frozen)
-    return *own, grad if ctx.has_residual else None
+    grads = _batch_norm_backward(grad, x, ctx.relu and out is None, weight, bias, num_valid, mean, rstd, is_frozen)
+    return *grads, grad if ctx.has_residual else None
 
 
 class _Norm(torch.autograd.Function):
@@ -167,7 +178,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad, False), *[None] * 5
+        return *_gradients(ctx, grad, False), None, None, None, None, None
 
 
 class _FrozenNorm(torch.autograd.Function):
@@ -183,11 +194,12 @@ class _FrozenNorm(torch.autograd.Function):
         eps: float,
         relu: bool,
     ) -> Tensor:
-        mean, rstd = mean.to(acc_dtype(x), copy=True), (variance.to(acc_dtype(x)) + eps).rsqrt()
+        mean = mean.to(acc_dtype(x), copy=True)
+        rstd = (variance.to(acc_dtype(x)) + eps).rsqrt()
         out = _normalize(x, weight, bias, residual, mean, rstd, relu)
         _save(ctx, out, residual, relu, x, weight, bias, None, mean, rstd)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_gradients(ctx, grad, True), *[None] * 4
+        return *_gradients(ctx, grad, True), None, None, None, None

@@ -11,9 +11,10 @@ from sparsefuse.ops.tables import NeighborTable
 def gather_pool(feat: Tensor, table: NeighborTable, reduce: str) -> Tensor:
     """The `max`, `sum` or `mean` of the voxels in each window: [V_in, C] -> [V_out, C]. An empty window gives zeros."""
     present = table.rows >= 0
-    # A missing neighbour reads some row and is masked. They are spread out, since a gradient sums repeats in turn.
-    spare = torch.arange(len(present), device=feat.device)[:, None] % max(1, len(feat))
-    windows = gather(feat, torch.where(present, table.rows, spare).flatten()).unflatten(0, present.shape)
+    # A missing neighbour reads a dummy row and is then masked. The dummy rows differ from window to window, because
+    # the backward pass adds up the repeats of one row serially.
+    dummy_rows = torch.arange(len(present), device=feat.device)[:, None] % max(1, len(feat))
+    windows = gather(feat, torch.where(present, table.rows, dummy_rows).flatten()).unflatten(0, present.shape)
     count = present.sum(1, keepdim=True)
     if reduce == "max":
         return torch.where(present[..., None], windows, -torch.inf).max(1).values.masked_fill(count == 0, 0)

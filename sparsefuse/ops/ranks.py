@@ -1,4 +1,4 @@
-"""A sum over the processes of a distributed run."""
+"""A differentiable all-reduce over the processes of a distributed run."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ def is_distributed() -> bool:
 
 
 def sum_over_ranks(x: Tensor, group: Any = None) -> Tensor:
-    """Every rank must call it in the same order, and so run its backward pass, which sums the gradients likewise."""
+    """Sums `x` over all ranks. The backward pass sums the gradients likewise.
+
+    Every rank must make these calls in the same order, and must run their backward passes too.
+    """
     return _Sum.apply(x, group) if is_distributed() else x
 
 
@@ -19,7 +22,8 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
         ctx.group = group
-        distributed.all_reduce(total := x.clone(memory_format=torch.contiguous_format), group=group)
+        total = x.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total, group=group)
         return total
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Reductions of rows into groups, by our own ops or by torch-scatter, and the gather that undoes them."""
+"""Scatter reductions of rows into groups, by our own ops or by torch-scatter, and the matching gather."""
 
 import logging
 from functools import cache
@@ -16,7 +16,10 @@ REDUCTIONS = ("sum", "mean", "max")
 
 
 def scatter_backend(name: str) -> str:
-    """`torch` or `torch_scatter`. `auto` is `torch`, which means our own ops: the faster where both were measured."""
+    """Resolves a backend's name to `torch`, which means our own ops, or to `torch_scatter`.
+
+    `auto` gives `torch`, which was the faster where both were measured. So does `torch_scatter` if it does not load.
+    """
     if name not in BACKENDS:
         raise unknown("scatter backend", name, BACKENDS)
     return "torch_scatter" if name == "torch_scatter" and torch_scatter() else "torch"
@@ -24,6 +27,7 @@ def scatter_backend(name: str) -> str:
 
 @cache
 def torch_scatter() -> Any:
+    """The `torch_scatter` module, or None, with one warning, if it does not load."""
     try:
         return import_module("torch_scatter")
     except (ImportError, OSError) as error:
@@ -39,7 +43,7 @@ def gather(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def with_zero_row(x: Tensor) -> Tensor:
-    """[V, C] followed by the zeros that the row -1 then reads."""
+    """Appends a row of zeros to `x` [V, C], so that the index -1 of a missing neighbour reads zeros."""
     return torch.nn.functional.pad(x, (0, 0, 0, 1))
 
 
@@ -57,47 +61,48 @@ def scatter(x: Tensor, rows: Tensor, size: int, reduce: str = "mean", backend: s
 
 def scatter_softmax(x: Tensor, rows: Tensor, size: int, backend: str = "auto") -> Tensor:
     """The softmax of each column over the rows of each group: [N, C], int64 [N] -> [N, C]."""
-    exact = x.to(acc_dtype(x))
-    raised = (exact - gather(scatter(exact.detach(), rows, size, "max", backend), rows)).exp()
-    return (raised / gather(scatter(raised, rows, size, "sum", backend), rows)).to(x.dtype)
+    x_acc = x.to(acc_dtype(x))
+    exponentials = (x_acc - gather(scatter(x_acc.detach(), rows, size, "max", backend), rows)).exp()
+    return (exponentials / gather(scatter(exponentials, rows, size, "sum", backend), rows)).to(x.dtype)
 
 
 def tally(rows: Tensor, size: int) -> Tensor:
-    """`bincount` without its read-back: int64 [N] -> int64 [size]."""
+    """Counts each value of `rows`, like `bincount` but without waiting for the device: int64 [N] -> int64 [size]."""
     return rows.new_zeros(size).index_add_(0, rows, torch.ones_like(rows))
 
 
 @composite(lambda *args: _Gather.apply(*args))
 def _gather(x: Tensor, rows: Tensor) -> Tensor:
-    exact = x.to(acc_dtype(x))
-    return (exact[rows] if x.is_cuda else exact.index_select(0, rows)).to(x.dtype)  # see `_reduced`
+    x_acc = x.to(acc_dtype(x))
+    # Each device gets the form whose backward pass accumulates without atomics, as in `_plain_scatter`.
+    return (x_acc[rows] if x.is_cuda else x_acc.index_select(0, rows)).to(x.dtype)
 
 
-def _reduced(x: Tensor, rows: Tensor, size: int, reduce: str) -> Tensor:
-    exact = x.to(acc_dtype(x))
+def _plain_scatter(x: Tensor, rows: Tensor, size: int, reduce: str) -> Tensor:
+    x_acc = x.to(acc_dtype(x))
     if reduce == "max":
-        out = exact.new_full((size, x.shape[1]), -torch.inf)
-        out.scatter_reduce_(0, rows[:, None].expand_as(x), exact, "amax")
+        out = x_acc.new_full((size, x.shape[1]), -torch.inf)
+        out.scatter_reduce_(0, rows[:, None].expand_as(x), x_acc, "amax")
         return out.masked_fill((tally(rows, size) == 0)[:, None], 0).to(x.dtype)
-    out = exact.new_zeros((size, x.shape[1]))
-    # Each device has one way to accumulate without atomics.
-    out = out.index_put_((rows,), exact, accumulate=True) if x.is_cuda else out.index_add_(0, rows, exact)
+    out = x_acc.new_zeros((size, x.shape[1]))
+    # Only `index_put_` on a GPU and `index_add_` on a CPU accumulate without atomics, and so repeat bit for bit.
+    out = out.index_put_((rows,), x_acc, accumulate=True) if x.is_cuda else out.index_add_(0, rows, x_acc)
     return (out if reduce == "sum" else out / tally(rows, size).clamp(min=1)[:, None]).to(x.dtype)
 
 
-_scatter = composite(lambda *args: _Scatter.apply(*args))(_reduced)
+_scatter = composite(lambda *args: _Scatter.apply(*args))(_plain_scatter)
 
 
 @operator(lambda x, rows, size, reduce: x.new_empty((size, x.shape[1])))
 def _reduce_rows(x: Tensor, rows: Tensor, size: int, reduce: str) -> Tensor:
-    return _reduced(x, rows, size, reduce)
+    return _plain_scatter(x, rows, size, reduce)
 
 
 @operator(lambda grad, x, *_: x.new_empty(x.shape))
 def _max_backward(grad: Tensor, x: Tensor, maxima: Tensor, rows: Tensor) -> Tensor:
-    """The rows that tie for a maximum share its gradient."""
-    wins = x == maxima[rows]
-    return (grad / _reduced(wins.to(grad.dtype), rows, len(grad), "sum"))[rows].where(wins, 0)
+    """The gradient of a scatter max. Rows that tie for a maximum share its gradient equally."""
+    is_max = x == maxima[rows]
+    return (grad / _plain_scatter(is_max.to(grad.dtype), rows, len(grad), "sum"))[rows].where(is_max, 0)
 
 
 class _Gather(torch.autograd.Function):
@@ -116,7 +121,8 @@ class _Scatter(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, rows: Tensor, size: int, reduce: str) -> Tensor:
         out = _reduce_rows(x, rows, size, reduce)
         ctx.rows, ctx.reduce = rows, reduce
-        ctx.save_for_backward(*((x, out) if reduce == "max" else ()))
+        if reduce == "max":
+            ctx.save_for_backward(x, out)
         return out
 
     @staticmethod

@@ -9,9 +9,10 @@ from sparsefuse.ops.segments import Segments, spans
 
 
 def farthest_points(coord: Tensor, clouds: Segments, count: int) -> Tensor:
-    """Each cloud's first row, and then always the row farthest from those before: [N, 3] -> int64 [B, count].
+    """Samples `count` rows of each cloud, by farthest-point sampling: [N, 3] -> int64 [B, count].
 
-    The rows are distinct, and the same on every run. A cloud with fewer than `count` points pads with -1.
+    It starts at the cloud's first row, and then always takes the row farthest from those taken so far. The rows are
+    distinct, and the same on every run. A cloud with fewer than `count` points pads with -1.
     """
     require_positive(count=count)
     return _farthest(coord.detach().to(acc_dtype(coord)), clouds.ptr, count)
@@ -22,11 +23,10 @@ def _farthest(coord: Tensor, ptr: Tensor, count: int) -> Tensor:
     out = ptr.new_full((len(ptr) - 1, count), -1)
     for cloud, span in enumerate(spans(ptr)):
         points = coord[span]
-        nearest = points.new_full(
-            (len(points),), torch.inf
-        )  # the squared distance to the sample, or -1 for a row in it
+        # Each point's squared distance to its nearest sample, or -1 once it is a sample itself.
+        min_dist = points.new_full((len(points),), torch.inf)
         for step in range(min(count, len(points))):
-            last = nearest.argmax()
-            nearest = nearest.minimum((points - points[last]).square().sum(1))
-            out[cloud, step], nearest[last] = span.start + last, -1
+            last = min_dist.argmax()
+            min_dist = min_dist.minimum((points - points[last]).square().sum(1))
+            out[cloud, step], min_dist[last] = span.start + last, -1
     return out

@@ -11,24 +11,27 @@ from sparsefuse.ops.reduce import gather, scatter, scatter_backend, tally, torch
 
 
 class Segments(NamedTuple):
-    """Runs of consecutive rows, one for each cloud. Both tensors stay on the device, so no size is read back."""
+    """The clouds of a ragged batch, each a run of consecutive rows, as PyTorch Geometric's `ptr` and `batch`.
 
-    ptr: Tensor  # int64 [B + 1]: cloud b holds rows bounds[b] to bounds[b + 1]
+    Both tensors stay on the device, so no size is read back.
+    """
+
+    ptr: Tensor  # int64 [B + 1]: cloud b holds rows ptr[b] to ptr[b + 1]
     batch: Tensor  # int64 [N]: the cloud of each row
 
     @classmethod
     def from_offset(cls, offset: Tensor, rows: int) -> "Segments":
-        """From the clouds' cumulative ends, int64 [B]."""
+        """Builds them from Pointcept's `offset`, the clouds' cumulative ends, int64 [B]."""
         return cls(torch.nn.functional.pad(offset, (1, 0)), _offset_to_batch(offset, rows))
 
     @classmethod
     def from_batch(cls, batch: Tensor, clouds: int) -> "Segments":
-        """From each row's cloud, int64 [N], which must not fall."""
+        """Builds them from each row's cloud, int64 [N], which must be sorted."""
         return cls(torch.searchsorted(batch, torch.arange(clouds + 1, device=batch.device)), batch)
 
 
 def spans(ptr: Tensor) -> list[slice]:
-    """Each cloud's rows. This reads the bounds on the host, so only definitions call it."""
+    """A slice for each cloud's rows. This reads `ptr` on the host, so only the plain-torch definitions call it."""
     return [slice(start, end) for start, end in pairwise(ptr.tolist())]
 
 
@@ -104,48 +107,55 @@ class _Mean(torch.autograd.Function):
         grad = grad / sizes(ptr)[:, None]
         if rows is None:
             return grad.to(ctx.dtype).index_select(0, batch), None, None, None
+        # Find the cloud of each row of `x`. Its gradient counts once for each point that reads it.
         batch = batch.new_zeros(ctx.size).scatter_(0, rows, batch)
         return grad.index_select(0, batch).mul_(tally(rows, ctx.size)[:, None]).to(ctx.dtype), None, None, None
 
 
 @operator(lambda a, *_: a.new_empty(a.shape))
-def _mix(a: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, ptr: Tensor) -> Tensor:
-    """No `b` stands for zeros."""
-    weight = share.repeat_interleave(ptr.diff(), 0)
-    return (weight * a + (0 if b is None else (1 - weight) * (b if rows is None else b[rows]))).to(a.dtype)
+def _mix(a: Tensor, b: Tensor | None, gate: Tensor, rows: Tensor | None, ptr: Tensor) -> Tensor:
+    """`gate·a + (1 − gate)·b`, with one `gate` [B, C] for each cloud. If `b` is None, it counts as zeros."""
+    weight = gate.repeat_interleave(ptr.diff(), 0)
+    if b is not None and rows is not None:
+        b = b[rows]
+    return (weight * a + (0 if b is None else (1 - weight) * b)).to(a.dtype)
 
 
-def _allocate_gradients(grad: Tensor, out: Tensor, b: Tensor | None, share: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return out.new_empty(out.shape), out.new_empty(0 if b is None else b.shape), share.new_empty(share.shape)
+def _allocate_gradients(grad: Tensor, out: Tensor, b: Tensor | None, gate: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return out.new_empty(out.shape), out.new_empty(0 if b is None else b.shape), gate.new_empty(gate.shape)
 
 
 @operator(_allocate_gradients)
 def _mix_backward(
-    grad: Tensor, out: Tensor, b: Tensor | None, share: Tensor, rows: Tensor | None, ptr: Tensor
+    grad: Tensor, out: Tensor, b: Tensor | None, gate: Tensor, rows: Tensor | None, ptr: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `a` and `b`, and each cloud's `Σ grad·(out − b)`."""
-    weight = share.repeat_interleave(ptr.diff(), 0)
-    gap, grad_b = out.to(share.dtype), out.new_empty(0)
+    """Returns the gradients of `a` and `b`, and each cloud's `Σ grad·(out − b)`, which gives that of the logit."""
+    weight = gate.repeat_interleave(ptr.diff(), 0)
+    out_minus_b, grad_b = out.to(gate.dtype), out.new_empty(0)
     if b is not None:
         rows = torch.arange(len(out), device=out.device) if rows is None else rows
-        gap, grad_b = gap - b[rows], scatter(grad * (1 - weight), rows, len(b), "sum").to(out.dtype)
-    moment = torch.stack([(grad[span] * gap[span]).sum(0) for span in spans(ptr)])
-    return (grad * weight).to(out.dtype), grad_b, moment
+        out_minus_b = out_minus_b - b[rows]
+        grad_b = scatter(grad * (1 - weight), rows, len(b), "sum").to(out.dtype)
+    grad_dot = torch.stack([(grad[span] * out_minus_b[span]).sum(0) for span in spans(ptr)])
+    return (grad * weight).to(out.dtype), grad_b, grad_dot
 
 
 class _Mix(torch.autograd.Function):
-    """`s·(a − b)` is `out − b`, so the backward pass needs no `a`, only the output that the next layer keeps anyway."""
+    """The blend, with a backward pass that does not need `a`.
+
+    `s·(a − b)` equals `out − b`, so it saves the output instead, which the next layer keeps anyway.
+    """
 
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor | None, logit: Tensor, rows: Tensor | None, ptr: Tensor) -> Tensor:
-        share = logit.sigmoid()
-        out = _mix(a, b, share, rows, ptr)
-        ctx.save_for_backward(out, b, share, rows, ptr)
+        gate = logit.sigmoid()
+        out = _mix(a, b, gate, rows, ptr)
+        ctx.save_for_backward(out, b, gate, rows, ptr)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("a blend of clouds")
-        out, b, share, rows, ptr = ctx.saved_tensors
-        grad_a, grad_b, moment = _mix_backward(grad, out, b, share, rows, ptr)
-        return grad_a, None if b is None else grad_b, moment * (1 - share), None, None
+        out, b, gate, rows, ptr = ctx.saved_tensors
+        grad_a, grad_b, grad_dot = _mix_backward(grad, out, b, gate, rows, ptr)
+        return grad_a, None if b is None else grad_b, grad_dot * (1 - gate), None, None

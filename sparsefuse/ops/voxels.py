@@ -1,4 +1,4 @@
-"""The cells that points lie in: PVC's normalised lattice (eq. 1-2), or cubes of one size."""
+"""Voxelization, on PVC's normalised lattice (eq. 1-2) or into cubes of a fixed size."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ from sparsefuse.ops.keys import MAX_COORDINATE, Box, distinct
 from sparsefuse.ops.segments import Segments, spans
 
 FLAT = 1e-6  # an axis shorter than this, as a share of the longest, has one cell
-NUDGE = 1e-4  # of a cube. Scans are rounded to millimetres, so many points lie on a border; rounding must not decide.
+# Points are shifted by this share of a voxel. Scans are rounded to millimetres, so many points lie exactly on a border,
+# and floating-point error must not decide their side.
+NUDGE = 1e-4
 
 
 class Normalized(NamedTuple):
@@ -20,7 +22,7 @@ class Normalized(NamedTuple):
 
 
 class Voxelization(NamedTuple):
-    """The cubes that hold points, in (batch, x, y, z) order."""
+    """The voxels that hold points, in (batch, x, y, z) order."""
 
     coords: Tensor  # integer [V, 4]
     inverse: Tensor  # int64 [N]: the voxel of each point
@@ -29,13 +31,16 @@ class Voxelization(NamedTuple):
 
 
 class LatticeVoxels(NamedTuple):
-    """Occupied cells in (cloud, x, y, z) order. On a GPU V is the bound `min(N, B·G³)` and padding rows hold -1."""
+    """The occupied cells of each cloud's G³ lattice, in (cloud, x, y, z) order.
+
+    On a GPU they are padded to V = `min(N, B·G³)` rows, and the padding rows of `coords` hold -1.
+    """
 
     rows: Tensor  # int64 [N]: the voxel of each point
     coords: Tensor  # int32 [V, 4]
     centres: Tensor  # [V, 3], in normalised coordinates
     lookup: Tensor  # int32 [B, G, G, G]: the row of each cell, or -1
-    num_valid: Tensor  # int32 [1]: how many rows are real
+    num_valid: Tensor  # int32 [1]: how many rows are not padding
 
 
 def cloud_corners(coord: Tensor, clouds: Segments) -> Tensor:
@@ -63,26 +68,30 @@ def voxelize(coord: Tensor, clouds: Segments, voxel_size: float) -> Voxelization
     """Cuts each cloud of `coord` [N, 3] into cubes of `voxel_size`, counted from its lowest corner."""
     require_positive(voxel_size=voxel_size)
     coord = coord.detach().to(acc_dtype(coord))
-    like, lowest = coord.new_empty(0, dtype=torch.float32), cloud_corners(coord, clouds)[0]
-    cells, fraction = _cube_cells(like, coord, lowest, clouds.batch, voxel_size)
+    dispatch_on = coord.new_empty(0, dtype=torch.float32)
+    lowest = cloud_corners(coord, clouds)[0]
+    cells, fraction = _cube_cells(dispatch_on, coord, lowest, clouds.batch, voxel_size)
     box = Box.around(cells)
     coords, inverse = distinct(cells, box)
     return Voxelization(coords.int() if max(box.shape) < 2**31 else coords, inverse, fraction, box)
 
 
-def _allocate_cubes(like: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float) -> tuple[Tensor, Tensor]:
+def _allocate_cube_cells(
+    dispatch_on: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float
+) -> tuple[Tensor, Tensor]:
     return batch.new_empty((coord.shape[0], 4)), coord.new_empty(coord.shape, dtype=torch.float64)
 
 
-@operator(_allocate_cubes)
-def _cube_cells(like: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float) -> tuple[Tensor, Tensor]:
-    place = ((coord.double() - low[batch]) / size + NUDGE).clamp_(max=2 * MAX_COORDINATE)
-    return torch.cat([batch[:, None], place.long()], 1), place.frac()
+@operator(_allocate_cube_cells)
+def _cube_cells(dispatch_on: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float) -> tuple[Tensor, Tensor]:
+    """Each point's voxel, int64 [N, 4], and its position within that voxel, float64 [N, 3]."""
+    position = ((coord.double() - low[batch]) / size + NUDGE).clamp_(max=2 * MAX_COORDINATE)
+    return torch.cat([batch[:, None], position.long()], 1), position.frac()
 
 
 @operator(lambda _, coord, ptr: coord.new_empty((2, ptr.shape[0] - 1, 3)))
-def _corners(like: Tensor, coord: Tensor, ptr: Tensor) -> Tensor:
-    """`like` chooses the path, so that float64 coordinates reach the kernel too."""
+def _corners(dispatch_on: Tensor, coord: Tensor, ptr: Tensor) -> Tensor:
+    """`dispatch_on` is an empty float32 tensor that picks the backend, so float64 `coord` reaches a kernel too."""
     corners = coord.new_zeros((2, len(ptr) - 1, 3))
     for cloud, span in enumerate(spans(ptr)):
         if span.stop > span.start:
@@ -90,37 +99,44 @@ def _corners(like: Tensor, coord: Tensor, ptr: Tensor) -> Tensor:
     return corners
 
 
-@operator(lambda like, coord, corners, _: (like.new_empty(coord.shape), like.new_empty(corners.shape[1:])))
-def _unit_cube(like: Tensor, coord: Tensor, corners: Tensor, ptr: Tensor) -> tuple[Tensor, Tensor]:
-    unit, sides = like.new_empty(coord.shape), (corners[1] - corners[0]).to(like.dtype)
+def _allocate_unit_cube(dispatch_on: Tensor, coord: Tensor, corners: Tensor, ptr: Tensor) -> tuple[Tensor, Tensor]:
+    return dispatch_on.new_empty(coord.shape), dispatch_on.new_empty(corners.shape[1:])
+
+
+@operator(_allocate_unit_cube)
+def _unit_cube(dispatch_on: Tensor, coord: Tensor, corners: Tensor, ptr: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the fields of `Normalized`, in the type of the empty tensor `dispatch_on`."""
+    unit = dispatch_on.new_empty(coord.shape)
+    sides = (corners[1] - corners[0]).to(dispatch_on.dtype)
     scale = sides.amax(1, keepdim=True).clamp(min=1e-30)
     for cloud, span in enumerate(spans(ptr)):
-        unit[span] = (coord[span] - corners[0, cloud]).to(like.dtype) / scale[cloud]
+        unit[span] = (coord[span] - corners[0, cloud]).to(dispatch_on.dtype) / scale[cloud]
     return unit, sides / scale
 
 
-def _allocate_cells(unit: Tensor, extent: Tensor, batch: Tensor, size: int) -> tuple[Tensor, ...]:
-    bound = torch.sym_min(unit.shape[0], extent.shape[0] * size**3)
+def _allocate_lattice(unit: Tensor, extent: Tensor, batch: Tensor, size: int) -> tuple[Tensor, ...]:
+    max_voxels = torch.sym_min(unit.shape[0], extent.shape[0] * size**3)
     return (
         torch.empty_like(batch),
-        unit.new_empty((bound, 4), dtype=torch.int32),
-        unit.new_empty((bound, 3)),
+        unit.new_empty((max_voxels, 4), dtype=torch.int32),
+        unit.new_empty((max_voxels, 3)),
         unit.new_empty((extent.shape[0], size, size, size), dtype=torch.int32),
         unit.new_empty(1, dtype=torch.int32),
     )
 
 
-@operator(_allocate_cells)
+@operator(_allocate_lattice)
 def _occupied_cells(
     unit: Tensor, extent: Tensor, batch: Tensor, size: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    _, coords, centres, lookup, num_valid = _allocate_cells(unit, extent, batch, size)
-    step = torch.where(extent < FLAT, 1.0, extent / size)
-    x, y, z = (unit / step.index_select(0, batch)).long().clamp_(max=size - 1).unbind(1)
+    """Returns the fields of `LatticeVoxels`, with their padding."""
+    _, coords, centres, lookup, num_valid = _allocate_lattice(unit, extent, batch, size)
+    cell_size = torch.where(extent < FLAT, 1.0, extent / size)
+    x, y, z = (unit / cell_size.index_select(0, batch)).long().clamp_(max=size - 1).unbind(1)
     key = ((batch * size + x) * size + y) * size + z
     cells = torch.zeros_like(lookup, dtype=torch.bool).put_(key, torch.ones_like(key, dtype=torch.bool)).nonzero()
-    real = len(cells)
-    lookup.fill_(-1)[cells.unbind(1)] = torch.arange(real, dtype=torch.int32, device=unit.device)
-    coords.fill_(-1)[:real] = cells
-    centres.zero_()[:real] = (cells[:, 1:].to(unit.dtype) + 0.5) * (extent / size).index_select(0, cells[:, 0])
-    return lookup.take(key).long(), coords, centres, lookup, num_valid.fill_(real)
+    num_voxels = len(cells)
+    lookup.fill_(-1)[cells.unbind(1)] = torch.arange(num_voxels, dtype=torch.int32, device=unit.device)
+    coords.fill_(-1)[:num_voxels] = cells
+    centres.zero_()[:num_voxels] = (cells[:, 1:].to(unit.dtype) + 0.5) * (extent / size).index_select(0, cells[:, 0])
+    return lookup.take(key).long(), coords, centres, lookup, num_valid.fill_(num_voxels)

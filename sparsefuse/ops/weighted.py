@@ -25,6 +25,7 @@ def _weighted(feat: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
 
 @operator(lambda grad, feat, rows, weights: (feat.new_empty(feat.shape), weights.new_empty(weights.shape)))
 def _weighted_backward(grad: Tensor, feat: Tensor, rows: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    # The shift by one sends the missing neighbours (-1) to an extra first row, which is dropped.
     grad_feat = scatter((weights @ grad).flatten(0, 1), rows.flatten().long() + 1, len(feat) + 1, "sum")
     return grad_feat[1:].clone(), with_zero_row(feat)[rows] @ grad.mT
 

@@ -20,11 +20,15 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, kernel_size: Size, stride: Size = 1, padding: Size | None = None, dilation: Size = 1) -> "Window":
-        """Without `padding`, an odd kernel is centred on its site and an even one starts there."""
-        kernel, steps = _triple("kernel_size", kernel_size, 1), _triple("dilation", dilation, 1)
+        """Builds a window from `Conv3d`'s arguments, each one integer or three.
+
+        Without `padding`, an odd kernel is centred on its site and an even one starts there.
+        """
+        kernel = _triple("kernel_size", kernel_size, 1)
+        dilations = _triple("dilation", dilation, 1)
         if padding is None:
-            padding = [size // 2 * step if size % 2 else 0 for size, step in zip(kernel, steps, strict=True)]
-        return cls(kernel, _triple("stride", stride, 1), _triple("padding", padding, 0), steps)
+            padding = [size // 2 * step if size % 2 else 0 for size, step in zip(kernel, dilations, strict=True)]
+        return cls(kernel, _triple("stride", stride, 1), _triple("padding", padding, 0), dilations)
 
     @property
     def volume(self) -> int:
@@ -38,7 +42,7 @@ class Window(NamedTuple):
 
     @property
     def span(self) -> list[int]:
-        """The cells from the first offset to the last, along each axis."""
+        """The distance in cells from the first offset to the last, along each axis."""
         return [(size - 1) * step for size, step in zip(self.kernel, self.dilation, strict=True)]
 
     def output_shape(self, shape: Sequence[int]) -> list[int]:
@@ -49,8 +53,8 @@ class Window(NamedTuple):
         ]
 
 
-def _triple(name: str, value: Size, least: int) -> Triple:
+def _triple(name: str, value: Size, minimum: int) -> Triple:
     values = list(value) if isinstance(value, Sequence) else [value] * 3
-    if len(values) != 3 or any(item != int(item) or item < least for item in values):
-        raise InputError(f"{name} must be one integer or three, each {least} or more, not {value}")
+    if len(values) != 3 or any(item != int(item) or item < minimum for item in values):
+        raise InputError(f"{name} must be one integer or three, each {minimum} or more, not {value}")
     return int(values[0]), int(values[1]), int(values[2])

@@ -6,95 +6,122 @@ import triton.language as tl
 from torch import Tensor
 
 from sparsefuse.ops.dispatch import cdiv
-from sparsefuse.ops.kernels.common import PROGRAMS, add_tile, load_tile, power_of_two, store_row, summed_into
+from sparsefuse.ops.kernels.common import (
+    TARGET_PROGRAMS,
+    add_tile,
+    atomic_accumulator,
+    load_tile,
+    next_power_of_2,
+    store_row,
+)
 
 
-def _launch(feat: Tensor, neighbors: Tensor, most: int) -> tuple[tuple[int, int], dict[str, int]]:
-    (voxels, k), channels = neighbors.shape, feat.shape[1]
-    slots = power_of_two(k)
-    columns = min(power_of_two(channels), max(4, min(64, 2048 // slots)))
-    sizes = {"C": channels, "K": k, "SLOTS": slots, "COLUMNS": columns, "num_warps": max(1, slots * columns // 512)}
-    return (min(voxels, most), cdiv(channels, columns)), sizes
+def _launch_config(feat: Tensor, neighbors: Tensor, max_programs: int) -> tuple[tuple[int, int], dict[str, int]]:
+    (num_voxels, k), channels = neighbors.shape, feat.shape[1]
+    block_k = next_power_of_2(k)
+    block_c = min(next_power_of_2(channels), max(4, min(64, 2048 // block_k)))
+    meta = {
+        "C": channels,
+        "K": k,
+        "BLOCK_K": block_k,
+        "BLOCK_C": block_c,
+        "num_warps": max(1, block_k * block_c // 512),
+    }
+    return (min(num_voxels, max_programs), cdiv(channels, block_c)), meta
 
 
 def aggregate(
     out: Tensor, feat: Tensor, score: Tensor, position: Tensor, coord: Tensor, centres: Tensor, neighbors: Tensor
 ) -> None:
-    grid, sizes = _launch(feat, neighbors, len(neighbors))
-    _forward_kernel[grid](out, feat, score, position, coord, centres, neighbors, **sizes)
+    grid, meta = _launch_config(feat, neighbors, len(neighbors))
+    _forward_kernel[grid](out, feat, score, position, coord, centres, neighbors, **meta)
 
 
 def aggregate_backward(
-    out: tuple[Tensor, ...], grad: Tensor, feat: Tensor, score: Tensor, position: Tensor,
-    coord: Tensor, centres: Tensor, neighbors: Tensor,
-) -> None:  # fmt: skip
+    out: tuple[Tensor, ...],
+    grad: Tensor,
+    feat: Tensor,
+    score: Tensor,
+    position: Tensor,
+    coord: Tensor,
+    centres: Tensor,
+    neighbors: Tensor,
+) -> None:
     grad_feat, grad_score, grad_position = out
-    grid, sizes = _launch(feat, neighbors, 8 * PROGRAMS)
-    parts = grad_position.new_empty((grid[0], 3, feat.shape[1]))
-    with summed_into(grad_feat) as for_feat, summed_into(grad_score) as for_score:
+    grid, meta = _launch_config(feat, neighbors, 8 * TARGET_PROGRAMS)
+    partials = grad_position.new_empty((grid[0], 3, feat.shape[1]))
+    with atomic_accumulator(grad_feat) as acc_feat, atomic_accumulator(grad_score) as acc_score:
         _backward_kernel[grid](
-            for_feat, for_score, parts, grad, feat, score, position, coord, centres, neighbors, len(neighbors), **sizes
-        )
-    torch.sum(parts.mT, 0, out=grad_position)
+            acc_feat, acc_score, partials,
+            grad, feat, score, position, coord, centres, neighbors, len(neighbors), **meta,
+        )  # fmt: skip
+    torch.sum(partials.mT, 0, out=grad_position)
 
 
 @triton.jit
-def _neighbors(neighbors, voxel, K: tl.constexpr, SLOTS: tl.constexpr):
-    slots = tl.arange(0, SLOTS)
-    rows = tl.load(neighbors + voxel * K + slots, mask=slots < K, other=-1).to(tl.int64)
+def _load_neighbors(neighbors, voxel, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """One voxel's neighbour rows [BLOCK_K], padded with -1, and how many of them exist."""
+    ks = tl.arange(0, BLOCK_K)
+    rows = tl.load(neighbors + voxel * K + ks, mask=ks < K, other=-1).to(tl.int64)
     return rows, tl.sum((rows >= 0).to(tl.float32), 0)
 
 
 @triton.jit
 def _offset(coord, centres, voxel, rows, axis: tl.constexpr):
+    """Each neighbour's offset from the voxel's centre along one axis, [BLOCK_K, 1]."""
     return (tl.load(coord + rows * 3 + axis, mask=rows >= 0, other=0.0) - tl.load(centres + voxel * 3 + axis))[:, None]
 
 
 @triton.jit
-def _attention(score, position, coord, centres, voxel, rows, columns, C: tl.constexpr):
-    """Eq. 4, [SLOTS, COLUMNS]."""
-    total = load_tile(score, rows, rows >= 0, columns, C).to(tl.float32)
+def _attention(score, position, coord, centres, voxel, rows, cols, C: tl.constexpr):
+    """Each neighbour's attention weights (PVC eq. 4), [BLOCK_K, BLOCK_C]."""
+    logit = load_tile(score, rows, rows >= 0, cols, C).to(tl.float32)
     for axis in tl.static_range(3):
-        weight = tl.load(position + columns * 3 + axis, mask=columns < C, other=0.0).to(tl.float32)
-        total += _offset(coord, centres, voxel, rows, axis) * weight[None, :]
-    return tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        weight = tl.load(position + cols * 3 + axis, mask=cols < C, other=0.0).to(tl.float32)
+        logit += _offset(coord, centres, voxel, rows, axis) * weight[None, :]
+    return tl.maximum(logit, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
 def _forward_kernel(
     out, feat, score, position, coord, centres, neighbors,
-    C: tl.constexpr, K: tl.constexpr, SLOTS: tl.constexpr, COLUMNS: tl.constexpr,
+    C: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    voxel, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    rows, count = _neighbors(neighbors, voxel, K, SLOTS)
-    mean = tl.zeros((COLUMNS,), tl.float32)
+    voxel = tl.program_id(0).to(tl.int64)
+    cols = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    rows, count = _load_neighbors(neighbors, voxel, K, BLOCK_K)
+    mean = tl.zeros((BLOCK_C,), tl.float32)
     if count > 0:
-        attention = _attention(score, position, coord, centres, voxel, rows, columns, C)
-        mean = tl.sum(attention * load_tile(feat, rows, rows >= 0, columns, C).to(tl.float32), 0) / count
-    store_row(out, voxel, columns, C, mean)
+        attention = _attention(score, position, coord, centres, voxel, rows, cols, C)
+        mean = tl.sum(attention * load_tile(feat, rows, rows >= 0, cols, C).to(tl.float32), 0) / count
+    store_row(out, voxel, cols, C, mean)
 
 
-@triton.jit(do_not_specialize=["voxels"])
+@triton.jit(do_not_specialize=["num_voxels"])
 def _backward_kernel(
-    grad_feat, grad_score, parts, grad, feat, score, position, coord, centres, neighbors, voxels,
-    C: tl.constexpr, K: tl.constexpr, SLOTS: tl.constexpr, COLUMNS: tl.constexpr,
+    grad_feat, grad_score, partials, grad, feat, score, position, coord, centres, neighbors, num_voxels,
+    C: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    along_x = tl.zeros((SLOTS, COLUMNS), tl.float32)
-    along_y, along_z = along_x, along_x
-    for number in range(tl.program_id(0), voxels, tl.num_programs(0)):
-        voxel = tl.cast(number, tl.int64)
-        rows, count = _neighbors(neighbors, voxel, K, SLOTS)
+    """Adds to `grad_feat` and `grad_score` atomically, in a grid-stride loop over the voxels.
+
+    Each program writes its own sum of the position weight's gradient to `partials`, [programs, 3, C].
+    """
+    cols = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    acc_x = tl.zeros((BLOCK_K, BLOCK_C), tl.float32)
+    acc_y, acc_z = acc_x, acc_x
+    for index in range(tl.program_id(0), num_voxels, tl.num_programs(0)):
+        voxel = tl.cast(index, tl.int64)
+        rows, count = _load_neighbors(neighbors, voxel, K, BLOCK_K)
         if count > 0:
-            spread = (tl.load(grad + voxel * C + columns, mask=columns < C, other=0.0).to(tl.float32) / count)[None, :]
-            attention = _attention(score, position, coord, centres, voxel, rows, columns, C)
-            gathered = load_tile(feat, rows, rows >= 0, columns, C).to(tl.float32)
-            before_relu = tl.where(attention > 0, spread * gathered, 0.0)
-            add_tile(grad_feat, rows, rows >= 0, columns, C, spread * attention)
-            add_tile(grad_score, rows, rows >= 0, columns, C, before_relu)
-            along_x += before_relu * _offset(coord, centres, voxel, rows, 0)
-            along_y += before_relu * _offset(coord, centres, voxel, rows, 1)
-            along_z += before_relu * _offset(coord, centres, voxel, rows, 2)
-    store_row(parts, tl.program_id(0) * 3, columns, C, tl.sum(along_x, 0))
-    store_row(parts, tl.program_id(0) * 3 + 1, columns, C, tl.sum(along_y, 0))
-    store_row(parts, tl.program_id(0) * 3 + 2, columns, C, tl.sum(along_z, 0))
+            grad_term = (tl.load(grad + voxel * C + cols, mask=cols < C, other=0.0).to(tl.float32) / count)[None, :]
+            attention = _attention(score, position, coord, centres, voxel, rows, cols, C)
+            gathered = load_tile(feat, rows, rows >= 0, cols, C).to(tl.float32)
+            grad_logit = tl.where(attention > 0, grad_term * gathered, 0.0)
+            add_tile(grad_feat, rows, rows >= 0, cols, C, grad_term * attention)
+            add_tile(grad_score, rows, rows >= 0, cols, C, grad_logit)
+            acc_x += grad_logit * _offset(coord, centres, voxel, rows, 0)
+            acc_y += grad_logit * _offset(coord, centres, voxel, rows, 1)
+            acc_z += grad_logit * _offset(coord, centres, voxel, rows, 2)
+    store_row(partials, tl.program_id(0) * 3, cols, C, tl.sum(acc_x, 0))
+    store_row(partials, tl.program_id(0) * 3 + 1, cols, C, tl.sum(acc_y, 0))
+    store_row(partials, tl.program_id(0) * 3 + 2, cols, C, tl.sum(acc_z, 0))

@@ -1,4 +1,4 @@
-"""Pieces that several kernels share."""
+"""Launch sizes, and the masked loads and stores that several kernels share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,85 +10,88 @@ from torch import Tensor
 
 from sparsefuse.ops.dispatch import cdiv
 
-PROGRAMS = 512  # enough to fill a large GPU a few times over
+TARGET_PROGRAMS = 512  # enough programs to fill a large GPU a few times over
 
 
-def power_of_two(size: int) -> int:
-    """Triton's own helpers take microseconds on the host, which is much of a small layer's time."""
+def next_power_of_2(size: int) -> int:
+    """Rounds up to a power of two.
+
+    Triton's own helper takes microseconds on the host, which is much of a small layer's time.
+    """
     return 1 << (size - 1).bit_length()
 
 
-def tile(size: int, largest: int) -> int:
-    """A block length for a dimension of `size`; `tl.dot` takes none under 16."""
-    return max(16, min(largest, power_of_two(size)))
+def block_size(size: int, largest: int) -> int:
+    """The block size for a dimension of `size`: at most `largest`, but at least the 16 that `tl.dot` needs."""
+    return max(16, min(largest, next_power_of_2(size)))
 
 
-def strides(rows: int, block: int, most: int) -> int:
-    """How many programs, up to `most`, take turns at the blocks of `rows` rows."""
-    return max(1, min(most, cdiv(rows, block)))
+def num_row_programs(rows: int, block: int, limit: int) -> int:
+    """How many programs, up to `limit`, share `rows` rows in a grid-stride loop over blocks of `block` rows."""
+    return max(1, min(limit, cdiv(rows, block)))
 
 
-def splits(programs: int, most: int) -> int:
-    """Into how many parts, up to `most`, to cut the work of each of `programs` so that the GPU is full."""
-    return max(1, min(most, PROGRAMS // max(1, programs)))
+def num_splits(programs: int, limit: int) -> int:
+    """Into how many parts, up to `limit`, to split the work of each of `programs` programs to fill the GPU."""
+    return max(1, min(limit, TARGET_PROGRAMS // max(1, programs)))
 
 
 def dot_precision(x: Tensor) -> str:
-    """float32 products use TF32 only where torch's own do."""
+    """The `input_precision` for `tl.dot`. Products of float32 use TF32 only where torch's own do."""
     matmul = torch.backends.cuda.matmul
     allowed = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
     return "tf32" if allowed or x.dtype != torch.float32 else "ieee"
 
 
 @contextmanager
-def summed_into(out: Tensor) -> Iterator[Tensor]:
-    """float32 zeros for a kernel to add to atomically, which then become `out`."""
-    total = out.zero_() if out.dtype == torch.float32 else out.new_zeros(out.shape, dtype=torch.float32)
-    yield total
-    if total is not out:
-        out.copy_(total)
+def atomic_accumulator(out: Tensor) -> Iterator[Tensor]:
+    """Yields float32 zeros for a kernel to add to atomically. On exit, `out` holds the sums in its own type."""
+    acc = out.zero_() if out.dtype == torch.float32 else out.new_zeros(out.shape, dtype=torch.float32)
+    yield acc
+    if acc is not out:
+        out.copy_(acc)
 
 
 @triton.jit
-def load_tile(pointer, rows, row_ok, columns, WIDTH: tl.constexpr):
-    """[rows, columns] of a matrix that is WIDTH wide, with zeros outside it. Offsets are 64-bit."""
-    offsets = rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
-    return tl.load(pointer + offsets, mask=row_ok[:, None] & (columns < WIDTH)[None, :], other=0.0)
+def load_tile(base, rows, row_mask, cols, WIDTH: tl.constexpr):
+    """Loads [rows, cols] of a row-major matrix of WIDTH columns, with zeros where masked. Offsets are 64-bit."""
+    offsets = rows.to(tl.int64)[:, None] * WIDTH + cols[None, :]
+    return tl.load(base + offsets, mask=row_mask[:, None] & (cols < WIDTH)[None, :], other=0.0)
 
 
 @triton.jit
-def store_tile(pointer, rows, row_ok, columns, WIDTH: tl.constexpr, values):
-    offsets = rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
-    tl.store(pointer + offsets, values.to(pointer.dtype.element_ty), mask=row_ok[:, None] & (columns < WIDTH)[None, :])
+def store_tile(base, rows, row_mask, cols, WIDTH: tl.constexpr, values):
+    offsets = rows.to(tl.int64)[:, None] * WIDTH + cols[None, :]
+    tl.store(base + offsets, values.to(base.dtype.element_ty), mask=row_mask[:, None] & (cols < WIDTH)[None, :])
 
 
 @triton.jit
-def add_tile(pointer, rows, row_ok, columns, WIDTH: tl.constexpr, values):
-    """Adds atomically to a float32 matrix."""
-    offsets = rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
-    tl.atomic_add(pointer + offsets, values, mask=row_ok[:, None] & (columns < WIDTH)[None, :], sem="relaxed")
+def add_tile(base, rows, row_mask, cols, WIDTH: tl.constexpr, values):
+    """Adds `values` atomically to [rows, cols] of a float32 matrix."""
+    offsets = rows.to(tl.int64)[:, None] * WIDTH + cols[None, :]
+    tl.atomic_add(base + offsets, values, mask=row_mask[:, None] & (cols < WIDTH)[None, :], sem="relaxed")
 
 
 @triton.jit
-def load_row(pointer, row, columns, WIDTH: tl.constexpr):
-    return tl.load(pointer + tl.cast(row, tl.int64) * WIDTH + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+def load_row(base, row, cols, WIDTH: tl.constexpr):
+    return tl.load(base + tl.cast(row, tl.int64) * WIDTH + cols, mask=cols < WIDTH, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def store_row(pointer, row, columns, WIDTH: tl.constexpr, values):
-    place = pointer + tl.cast(row, tl.int64) * WIDTH + columns
-    tl.store(place, values.to(pointer.dtype.element_ty), mask=columns < WIDTH)
+def store_row(base, row, cols, WIDTH: tl.constexpr, values):
+    pointers = base + tl.cast(row, tl.int64) * WIDTH + cols
+    tl.store(pointers, values.to(base.dtype.element_ty), mask=cols < WIDTH)
 
 
 @triton.jit
 def cloud_rows(ptr, cloud):
-    """The first row of a cloud and the one after its last."""
+    """The first row of a cloud, and the row after its last, as int32."""
     return tl.load(ptr + cloud).to(tl.int32), tl.load(ptr + cloud + 1).to(tl.int32)
 
 
 @triton.jit
-def real_rows(num_valid, rows):
-    """How many of `rows` are not padding."""
+def num_valid_rows(num_valid, rows):
+    """How many of `rows` rows are not padding: all of them if `num_valid` is None."""
     if num_valid is not None:
         rows = tl.load(num_valid)
     return rows

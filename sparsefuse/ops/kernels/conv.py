@@ -7,128 +7,170 @@ from torch import Tensor
 
 from sparsefuse.ops import tables
 from sparsefuse.ops.dispatch import cdiv
-from sparsefuse.ops.kernels.common import PROGRAMS, dot_precision, load_row, load_tile, splits, store_tile, tile
-from sparsefuse.ops.kernels.tables import present
+from sparsefuse.ops.kernels.common import (
+    TARGET_PROGRAMS,
+    block_size,
+    dot_precision,
+    load_row,
+    load_tile,
+    num_splits,
+    store_tile,
+)
+from sparsefuse.ops.kernels.tables import neighbor_mask
 from sparsefuse.ops.packing import contiguous_as, packed
 
 _MASK_BITS = tl.constexpr(tables.MASK_BITS)
 
 
 def convolve(
-    out: Tensor, feat: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None,
-    table: Tensor, order: Tensor | None, relu: bool, mirrored: bool,
-) -> None:  # fmt: skip
+    out: Tensor,
+    feat: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    table: Tensor,
+    order: Tensor | None,
+    relu: bool,
+    mirrored: bool,
+) -> None:
     weight = packed(contiguous_as, weight.flip(0) if mirrored else weight, feat.dtype)
-    (k, d, c), voxels = weight.shape, len(out)
-    narrow = 128 // feat.element_size()
+    (k, d, c), num_voxels = weight.shape, len(out)
+    line_size = 128 // feat.element_size()  # the channels in a 128-byte cache line
     # A large, wide layer is bound by the traffic from L2, which bigger tiles cut. A small one needs many tiles.
-    large = order is not None and d > narrow
-    down, across = 128 if large else 64, tile(d, (4 if large and d % (4 * narrow) == 0 else 2) * narrow)
-    inner = next((size for size in (narrow, narrow // 2) if c % size == 0), tile(c, narrow // 2))
-    blocks = cdiv(voxels, down), cdiv(d, across)
-    # A small level cannot fill the GPU, so sums long enough to repay a second launch are cut into parts.
-    split = splits(2 * blocks[0] * blocks[1], min(k, k * c // 512)) if k * c > 4096 else 1
-    parts = out if split == 1 else out.new_empty((split, voxels, d), dtype=torch.float32)
-    _convolve_kernel[(*blocks, split)](
-        parts, feat, weight, bias, residual, table, order, voxels, k, c, d, relu, split > 1, dot_precision(feat),
-        across, inner, down, num_warps=down // 16, num_stages=4,
+    is_large = order is not None and d > line_size
+    block_m = 128 if is_large else 64
+    lines_per_tile = 4 if is_large and d % (4 * line_size) == 0 else 2
+    block_n = block_size(d, lines_per_tile * line_size)
+    # Prefer a step that divides the input channels, so that no step is partly masked.
+    block_k = next((size for size in (line_size, line_size // 2) if c % size == 0), block_size(c, line_size // 2))
+    grid = cdiv(num_voxels, block_m), cdiv(d, block_n)
+    # A small level cannot fill the GPU, so sums long enough to repay a second launch are split (split-K).
+    num_parts = num_splits(2 * grid[0] * grid[1], min(k, k * c // 512)) if k * c > 4096 else 1
+    partials = out if num_parts == 1 else out.new_empty((num_parts, num_voxels, d), dtype=torch.float32)
+    _convolve_kernel[(*grid, num_parts)](
+        partials, feat, weight, bias, residual, table, order, num_voxels,
+        k, c, d, relu, num_parts > 1, dot_precision(feat), block_n, block_k, block_m,
+        num_warps=block_m // 16, num_stages=4,
     )  # fmt: skip
-    if split > 1:
-        _add_parts_kernel[cdiv(voxels, 16), blocks[1]](
-            out, parts, bias, residual, voxels, split, d, relu, across, ROWS=16
+    if num_parts > 1:
+        _add_parts_kernel[cdiv(num_voxels, 16), grid[1]](
+            out, partials, bias, residual, num_voxels, num_parts, d, relu, block_n, BLOCK_M=16
         )
 
 
 def weight_gradient(out: Tensor, grad: Tensor, feat: Tensor, _weight: Tensor, pairs: Tensor, starts: Tensor) -> None:
     k, d, c = out.shape
-    largest = 256 // feat.element_size()
-    down, across = tile(d, largest), tile(c, largest)
-    tiles = cdiv(d, down) * cdiv(c, across)
-    split = max(1, min(2 * PROGRAMS // (k * tiles), len(grad) // 512))
-    parts = out.new_empty((split, k, d, c))
-    _weight_kernel[tiles, split, k](
-        parts, feat, grad, pairs, starts, pairs.shape[1], c, d, dot_precision(feat), down, across, ROWS=64,
-        num_warps=8 if down * across > 8192 else 4, num_stages=3,
+    max_block = 256 // feat.element_size()
+    block_m, block_n = block_size(d, max_block), block_size(c, max_block)
+    num_tiles = cdiv(d, block_m) * cdiv(c, block_n)
+    num_parts = max(1, min(2 * TARGET_PROGRAMS // (k * num_tiles), len(grad) // 512))
+    partials = out.new_empty((num_parts, k, d, c))
+    _weight_kernel[num_tiles, num_parts, k](
+        partials, feat, grad, pairs, starts, pairs.shape[1], c, d, dot_precision(feat), block_m, block_n,
+        BLOCK_K=64, num_warps=8 if block_m * block_n > 8192 else 4, num_stages=3,
     )  # fmt: skip
-    torch.sum(parts, 0, out=out)  # which also lays it out as the weight lies
+    torch.sum(partials, 0, out=out)  # this also gives the gradient the weight's memory layout
 
 
 @triton.jit
-def _finish(out, total, bias, residual, rows, ok, columns, D: tl.constexpr, RELU: tl.constexpr):
+def _store_with_epilogue(out, acc, bias, residual, rows, mask, cols, D: tl.constexpr, RELU: tl.constexpr):
+    """Adds the bias and the residual to a finished tile, applies the ReLU, and stores the tile."""
     if bias is not None:
-        total += load_row(bias, 0, columns, D)[None, :]
+        acc += load_row(bias, 0, cols, D)[None, :]
     if residual is not None:
-        total += load_tile(residual, rows, ok, columns, D).to(tl.float32)
+        acc += load_tile(residual, rows, mask, cols, D).to(tl.float32)
     if RELU:
-        total = tl.maximum(total, 0.0, propagate_nan=tl.PropagateNan.ALL)
-    store_tile(out, rows, ok, columns, D, total)
+        acc = tl.maximum(acc, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    store_tile(out, rows, mask, cols, D, acc)
 
 
-@triton.jit(do_not_specialize=["voxels"])
+@triton.jit(do_not_specialize=["num_voxels"])
 def _convolve_kernel(
-    out, feat, weight, bias, residual, table, order, voxels,
-    K: tl.constexpr, C: tl.constexpr, D: tl.constexpr, RELU: tl.constexpr, SPLIT: tl.constexpr, PRECISION: tl.constexpr,
-    ACROSS: tl.constexpr, INNER: tl.constexpr, ROWS: tl.constexpr,
+    out, feat, weight, bias, residual, table, order, num_voxels,
+    K: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
+    RELU: tl.constexpr, SPLIT_K: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
-    """A tile of output rows, over this part's share of the offsets. Offsets that none of its rows reads are skipped."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(1) * ACROSS + tl.arange(0, ACROSS)
-    part, split, ok = tl.program_id(2), tl.num_programs(2), rows < voxels
+    """Computes one tile of the output, over this part's share of the K kernel offsets.
+
+    Offsets that none of the tile's rows reads are skipped, as long as K fits a bit mask. With SPLIT_K, `out` holds
+    float32 partial sums [parts, V, D], and `_add_parts_kernel` applies the epilogue.
+    """
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    out_cols = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    part = tl.program_id(2)
+    num_parts = tl.num_programs(2)
+    mask = rows < num_voxels
     if order is not None:
-        rows = tl.load(order + rows, mask=ok, other=0)
+        rows = tl.load(order + rows, mask=mask, other=0)
     if K <= _MASK_BITS:
-        wanted = tl.max(present(table, rows, ok, K), 0) * (tl.arange(0, 32) % split == part).to(tl.int32)
-        pending, offsets = tl.sum(wanted << tl.arange(0, 32), 0), tl.sum(wanted, 0)
+        # An offset is active if some row of the tile reads it and it falls to this part.
+        is_active = tl.max(neighbor_mask(table, rows, mask, K), 0) * (tl.arange(0, 32) % num_parts == part).to(tl.int32)
+        # Bit k of `pending_bits` stays set until the active offset k has been multiplied.
+        pending_bits = tl.sum(is_active << tl.arange(0, 32), 0)
+        num_offsets = tl.sum(is_active, 0)
     else:
-        pending, offsets = part, tl.cdiv(K - part, split)
+        # Too many offsets for a mask: this part takes every `num_parts`-th one, and `pending_bits` is unused.
+        pending_bits, num_offsets = part, tl.cdiv(K - part, num_parts)
 
-    BLOCKS: tl.constexpr = (C + INNER - 1) // INNER
-    total = tl.zeros((ROWS, ACROSS), tl.float32)
-    for step in range(offsets * BLOCKS):  # one flat loop, so that its loads are pipelined
+    STEPS_PER_OFFSET: tl.constexpr = (C + BLOCK_K - 1) // BLOCK_K
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    # Offsets and channel blocks share one flat loop, so that Triton pipelines its loads.
+    for step in range(num_offsets * STEPS_PER_OFFSET):
         if K <= _MASK_BITS:
-            lowest = pending & -pending
-            k = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127  # its exponent is its position
-            pending -= tl.where(step % BLOCKS == BLOCKS - 1, lowest, 0)
+            # In two's complement, `x & -x` keeps only the lowest set bit, which is the next offset.
+            lowest_bit = pending_bits & -pending_bits
+            # Count its trailing zeros: as a float32, 2^k holds k + 127 above the 23 bits of the mantissa.
+            k = (lowest_bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            pending_bits -= tl.where(step % STEPS_PER_OFFSET == STEPS_PER_OFFSET - 1, lowest_bit, 0)
         else:
-            k = part + step // BLOCKS * split
-        inner = step % BLOCKS * INNER + tl.arange(0, INNER)
-        source = tl.load(table + rows * K + k, mask=ok, other=-1)
-        a, b = load_tile(feat, source, source >= 0, inner, C), load_tile(weight, k * D + columns, columns < D, inner, C)
-        total = tl.dot(a, tl.trans(b), total, input_precision=PRECISION)
-    if SPLIT:
-        store_tile(out, part.to(tl.int64) * voxels + rows, ok, columns, D, total)
+            k = part + step // STEPS_PER_OFFSET * num_parts
+        in_cols = step % STEPS_PER_OFFSET * BLOCK_K + tl.arange(0, BLOCK_K)
+        in_rows = tl.load(table + rows * K + k, mask=mask, other=-1)
+        a = load_tile(feat, in_rows, in_rows >= 0, in_cols, C)
+        b = load_tile(weight, k * D + out_cols, out_cols < D, in_cols, C)
+        acc = tl.dot(a, tl.trans(b), acc, input_precision=PRECISION)
+    if SPLIT_K:
+        store_tile(out, part.to(tl.int64) * num_voxels + rows, mask, out_cols, D, acc)
     else:
-        _finish(out, total, bias, residual, rows, ok, columns, D, RELU)
+        _store_with_epilogue(out, acc, bias, residual, rows, mask, out_cols, D, RELU)
 
 
-@triton.jit(do_not_specialize=["voxels", "split"])
+@triton.jit(do_not_specialize=["num_voxels", "num_parts"])
 def _add_parts_kernel(
-    out, parts, bias, residual, voxels, split,
-    D: tl.constexpr, RELU: tl.constexpr, ACROSS: tl.constexpr, ROWS: tl.constexpr,
+    out, partials, bias, residual, num_voxels, num_parts,
+    D: tl.constexpr, RELU: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
-    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * ACROSS + tl.arange(0, ACROSS)
-    total = tl.zeros((ROWS, ACROSS), tl.float32)
-    for part in range(split):
-        total += load_tile(parts, part * voxels + rows, rows < voxels, columns, D)
-    _finish(out, total, bias, residual, rows, rows < voxels, columns, D, RELU)
+    """Adds up the partial sums of a split-K convolution in a fixed order, and applies the epilogue."""
+    rows = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
+    cols = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for part in range(num_parts):
+        acc += load_tile(partials, part * num_voxels + rows, rows < num_voxels, cols, D)
+    _store_with_epilogue(out, acc, bias, residual, rows, rows < num_voxels, cols, D, RELU)
 
 
-@triton.jit(do_not_specialize=["room"])
+@triton.jit(do_not_specialize=["pairs_stride"])
 def _weight_kernel(
-    parts, feat, grad, pairs, starts, room, C: tl.constexpr, D: tl.constexpr, PRECISION: tl.constexpr,
-    DOWN: tl.constexpr, ACROSS: tl.constexpr, ROWS: tl.constexpr,
+    partials, feat, grad, pairs, starts, pairs_stride,
+    C: tl.constexpr, D: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """One tile of one offset's gradient, over this part's share of that offset's pairs. It multiplies no zeros."""
-    part, split, k = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
-    outer = tl.program_id(0) // tl.cdiv(C, ACROSS) * DOWN + tl.arange(0, DOWN)
-    inner = tl.program_id(0) % tl.cdiv(C, ACROSS) * ACROSS + tl.arange(0, ACROSS)
+    """Computes one tile of one offset's weight gradient, over this part's share of that offset's pairs.
+
+    It reads only pairs that exist, so it multiplies no zeros. `pairs` is [2, pairs_stride], with the input rows first
+    and the output rows second. `partials` is [parts, K, D, C].
+    """
+    part, num_parts, k = tl.program_id(1), tl.num_programs(1), tl.program_id(2)
+    out_cols = tl.program_id(0) // tl.cdiv(C, BLOCK_N) * BLOCK_M + tl.arange(0, BLOCK_M)
+    in_cols = tl.program_id(0) % tl.cdiv(C, BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
     start = tl.load(starts + k)
-    count = (tl.load(starts + k + 1) - start).to(tl.int32)
-    total = tl.zeros((DOWN, ACROSS), tl.float32)
-    for first in range(part * ROWS, count, split * ROWS):
-        entries = first + tl.arange(0, ROWS)
-        ok = entries < count
-        a = load_tile(grad, tl.load(pairs + room + start + entries, mask=ok, other=0), ok, outer, D)
-        b = load_tile(feat, tl.load(pairs + start + entries, mask=ok, other=0), ok, inner, C)
-        total = tl.dot(tl.trans(a), b, total, input_precision=PRECISION)
-    store_tile(parts, (part * tl.num_programs(2) + k) * D + outer, outer < D, inner, C, total)
+    num_pairs = (tl.load(starts + k + 1) - start).to(tl.int32)
+    acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for block_start in range(part * BLOCK_K, num_pairs, num_parts * BLOCK_K):
+        pair_ids = block_start + tl.arange(0, BLOCK_K)
+        mask = pair_ids < num_pairs
+        a = load_tile(grad, tl.load(pairs + pairs_stride + start + pair_ids, mask=mask, other=0), mask, out_cols, D)
+        b = load_tile(feat, tl.load(pairs + start + pair_ids, mask=mask, other=0), mask, in_cols, C)
+        acc = tl.dot(tl.trans(a), b, acc, input_precision=PRECISION)
+    store_tile(partials, (part * tl.num_programs(2) + k) * D + out_cols, out_cols < D, in_cols, C, acc)

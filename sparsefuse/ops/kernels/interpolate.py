@@ -1,57 +1,58 @@
-"""Interpolation. A program takes a tile of output rows and one block of columns."""
+"""Interpolation. A program takes a tile of output rows and one block of channels."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from sparsefuse.ops.dispatch import cdiv
-from sparsefuse.ops.kernels.common import add_tile, load_tile, store_tile, summed_into, tile
+from sparsefuse.ops.kernels.common import add_tile, atomic_accumulator, block_size, load_tile, store_tile
 
-_ROWS = 32
+_BLOCK_M = 32
 
 
-def _launch(rows: Tensor, channels: int) -> tuple[tuple[int, int], dict[str, int]]:
-    columns = tile(channels, 128)
-    sizes = {"C": channels, "K": rows.shape[1], "ROWS": _ROWS, "COLUMNS": columns}
-    return (cdiv(len(rows), _ROWS), cdiv(channels, columns)), sizes
+def _launch_config(rows: Tensor, channels: int) -> tuple[tuple[int, int], dict[str, int]]:
+    block_c = block_size(channels, 128)
+    meta = {"C": channels, "K": rows.shape[1], "BLOCK_M": _BLOCK_M, "BLOCK_C": block_c}
+    return (cdiv(len(rows), _BLOCK_M), cdiv(channels, block_c)), meta
 
 
 def interpolate(out: Tensor, feat: Tensor, rows: Tensor, weights: Tensor) -> None:
-    grid, sizes = _launch(rows, feat.shape[1])
-    _forward_kernel[grid](out, feat, rows, weights, len(rows), **sizes)
+    grid, meta = _launch_config(rows, feat.shape[1])
+    _forward_kernel[grid](out, feat, rows, weights, len(rows), **meta)
 
 
 def interpolate_backward(out: Tensor, grad: Tensor, rows: Tensor, weights: Tensor, size: int) -> None:
-    grid, sizes = _launch(rows, grad.shape[1])
-    with summed_into(out) as total:
-        _backward_kernel[grid](total, grad, rows, weights, len(rows), **sizes)
+    grid, meta = _launch_config(rows, grad.shape[1])
+    with atomic_accumulator(out) as acc:
+        _backward_kernel[grid](acc, grad, rows, weights, len(rows), **meta)
 
 
 @triton.jit
-def _neighbor(rows, weights, places, ok):
-    return tl.load(rows + places, ok, -1), tl.load(weights + places, ok, 0.0)[:, None]
+def _load_neighbor(rows, weights, entries, mask):
+    """The input rows [BLOCK_M] and the weights [BLOCK_M, 1] at these flat `entries` of the [N, K] tables."""
+    return tl.load(rows + entries, mask, -1), tl.load(weights + entries, mask, 0.0)[:, None]
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _forward_kernel(
-    out, feat, rows, weights, count, C: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    out, feat, rows, weights, num_rows, C: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_C: tl.constexpr
 ):
-    own = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    out_rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    cols = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    acc = tl.zeros((BLOCK_M, BLOCK_C), tl.float32)
     for k in tl.static_range(K):
-        source, weight = _neighbor(rows, weights, own * K + k, own < count)
-        total += weight * load_tile(feat, source, source >= 0, columns, C).to(tl.float32)
-    store_tile(out, own, own < count, columns, C, total)
+        in_rows, weight = _load_neighbor(rows, weights, out_rows * K + k, out_rows < num_rows)
+        acc += weight * load_tile(feat, in_rows, in_rows >= 0, cols, C).to(tl.float32)
+    store_tile(out, out_rows, out_rows < num_rows, cols, C, acc)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _backward_kernel(
-    out, grad, rows, weights, count, C: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    out, grad, rows, weights, num_rows, C: tl.constexpr, K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_C: tl.constexpr
 ):
-    own = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    upstream = load_tile(grad, own, own < count, columns, C).to(tl.float32)
+    out_rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    cols = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
+    grad_out = load_tile(grad, out_rows, out_rows < num_rows, cols, C).to(tl.float32)
     for k in tl.static_range(K):
-        source, weight = _neighbor(rows, weights, own * K + k, own < count)
-        add_tile(out, source, source >= 0, columns, C, weight * upstream)
+        in_rows, weight = _load_neighbor(rows, weights, out_rows * K + k, out_rows < num_rows)
+        add_tile(out, in_rows, in_rows >= 0, cols, C, weight * grad_out)

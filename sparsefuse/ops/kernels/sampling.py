@@ -1,4 +1,7 @@
-"""Farthest-point sampling. One program serves a cloud: its first points stay in registers, and any others stream by."""
+"""Farthest-point sampling, with one program for each cloud.
+
+A cloud's first points stay in registers. Any others are read from memory again at every step.
+"""
 
 import triton
 import triton.language as tl
@@ -6,52 +9,56 @@ from torch import Tensor
 
 from sparsefuse.ops.kernels.common import cloud_rows
 
-HELD = 8192
-_STREAMED = 1024
+HELD = 8192  # the points of a cloud that stay in registers
+_STREAMED = 1024  # the block size for the others
 
 
-def farthest(out: Tensor, coord: Tensor, ptr: Tensor, count: int) -> None:
-    spilled = coord.new_full((len(coord),), float("inf"))
-    _farthest_kernel[(len(out),)](out, coord, spilled, ptr, count, HELD, _STREAMED, num_warps=8)
-
-
-@triton.jit
-def _points(coord, rows, ok):
-    place = coord + rows.to(tl.int64) * 3
-    return tl.load(place, ok, 0.0), tl.load(place + 1, ok, 0.0), tl.load(place + 2, ok, 0.0)
+def farthest(out: Tensor, coord: Tensor, ptr: Tensor, num_samples: int) -> None:
+    streamed_dist = coord.new_full((len(coord),), float("inf"))
+    _farthest_kernel[(len(out),)](out, coord, streamed_dist, ptr, num_samples, HELD, _STREAMED, num_warps=8)
 
 
 @triton.jit
-def _lowered(nearest, x, y, z, rows, coord, last):
-    """Squared distances to the sample once `last` has joined it. A row that is taken holds -1."""
-    place = coord + last.to(tl.int64) * 3
-    dx, dy, dz = x - tl.load(place), y - tl.load(place + 1), z - tl.load(place + 2)
-    return tl.where(rows == last, -1.0, tl.minimum(nearest, dx * dx + dy * dy + dz * dz))
+def _load_points(coord, rows, mask):
+    pointers = coord + rows.to(tl.int64) * 3
+    return tl.load(pointers, mask, 0.0), tl.load(pointers + 1, mask, 0.0), tl.load(pointers + 2, mask, 0.0)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _farthest_kernel(out, coord, spilled, ptr, count, HELD: tl.constexpr, STREAMED: tl.constexpr):
+@triton.jit
+def _update_min_dist(min_dist, x, y, z, rows, coord, last):
+    """Each point's squared distance to its nearest sample, once row `last` is a sample too. A sample holds -1."""
+    pointers = coord + last.to(tl.int64) * 3
+    dx = x - tl.load(pointers)
+    dy = y - tl.load(pointers + 1)
+    dz = z - tl.load(pointers + 2)
+    return tl.where(rows == last, -1.0, tl.minimum(min_dist, dx * dx + dy * dy + dz * dz))
+
+
+@triton.jit(do_not_specialize=["num_samples"])
+def _farthest_kernel(out, coord, streamed_dist, ptr, num_samples, HELD: tl.constexpr, STREAMED: tl.constexpr):
     cloud = tl.program_id(0)
     start, end = cloud_rows(ptr, cloud)
-    held = start + tl.arange(0, HELD)
-    x, y, z = _points(coord, held, held < end)
-    nearest = tl.where(held < end, float("inf"), -1.0)
+    held_rows = start + tl.arange(0, HELD)
+    x, y, z = _load_points(coord, held_rows, held_rows < end)
+    min_dist = tl.where(held_rows < end, float("inf"), -1.0)
     last = start
-    for step in range(tl.minimum(count, end - start)):
-        tl.store(out + cloud.to(tl.int64) * count + step, last.to(tl.int64))
-        nearest = _lowered(nearest, x, y, z, held, coord, last)
-        best, lane = tl.max(nearest, 0, return_indices=True)
-        winner = start + lane
-        for first in range(start + HELD, end, STREAMED):
-            rows = first + tl.arange(0, STREAMED)
-            u, v, w = _points(coord, rows, rows < end)
-            rest = _lowered(tl.load(spilled + rows, rows < end, -1.0), u, v, w, rows, coord, last)
-            tl.store(spilled + rows, rest, rows < end)
-            rival, place = tl.max(rest, 0, return_indices=True)
-            winner = tl.where(rival > best, first + place, winner)
-            best = tl.maximum(rival, best)
+    for step in range(tl.minimum(num_samples, end - start)):
+        tl.store(out + cloud.to(tl.int64) * num_samples + step, last.to(tl.int64))
+        min_dist = _update_min_dist(min_dist, x, y, z, held_rows, coord, last)
+        best_dist, lane = tl.max(min_dist, 0, return_indices=True)
+        best_row = start + lane
+        for block_start in range(start + HELD, end, STREAMED):
+            rows = block_start + tl.arange(0, STREAMED)
+            block_x, block_y, block_z = _load_points(coord, rows, rows < end)
+            block_dist = _update_min_dist(
+                tl.load(streamed_dist + rows, rows < end, -1.0), block_x, block_y, block_z, rows, coord, last
+            )
+            tl.store(streamed_dist + rows, block_dist, rows < end)
+            block_best, block_lane = tl.max(block_dist, 0, return_indices=True)
+            best_row = tl.where(block_best > best_dist, block_start + block_lane, best_row)
+            best_dist = tl.maximum(block_best, best_dist)
         tl.debug_barrier()
-        last = winner
-    for first in range(end - start, count, STREAMED):
-        spare = first + tl.arange(0, STREAMED)
-        tl.store(out + cloud.to(tl.int64) * count + spare, -1, spare < count)
+        last = best_row
+    for block_start in range(end - start, num_samples, STREAMED):
+        padding = block_start + tl.arange(0, STREAMED)
+        tl.store(out + cloud.to(tl.int64) * num_samples + padding, -1, padding < num_samples)
