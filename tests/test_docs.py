@@ -23,6 +23,7 @@ RESULTS = {
     "README.md": ("labels", (8192,)),
     "docs/models.md": ("labels", (3000,)),
     "docs/engines.md": ("back.feat", (3, 16)),
+    "docs/extending.md": ("points.feat", (200, 9)),
     "docs/scans.md": ("labels.confidence", (300,)),
 }
 

@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the public names' signatures and docstrings."""
+"""Writes docs/api.md from the signatures and docstrings of the names that users need."""
 
 import inspect
 import re
@@ -7,63 +7,107 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from sparsefuse import registry
-
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
-_MODULES = ("", ".io", ".nn", ".models", ".structures", ".ops", ".engines", ".data")
-_KINDS = ("feature", "augmentation", "loss", "optimizer", "schedule")
+
+# Each section's title, its module, and its names. Methods follow their class after a colon.
+SECTIONS = [
+    ("Labelling scans", "", "Labeller:__call__ predict load optimize InputError"),
+    ("Scan files", "io", "Scan:values,get,with_fields read read_chunks write"),
+    ("Configs and parts", "", "load_config build register convert"),
+    ("Tensors", "", "Points SparseTensor:with_feat,from_points,to_points,from_dense,to_dense"),
+    ("Other tensors", "structures", "PointTensor:from_points Geometry Segments"),
+    (
+        "Models",
+        "models",
+        "SparseFuseNet SparseUNet PVCSegmenter PVCClassifier APCFSegmenter APCFClassifier PointConvSegmenter "
+        "PointConvClassifier UNetBackbone PVCBackbone PointConvBackbone Prediction:single,average Capabilities",
+    ),
+    (
+        "Layers",
+        "nn",
+        "SubmanifoldConv3d SparseConv3d SparseConvTranspose3d SparseMaxPool3d SparseAvgPool3d GlobalMaxPool "
+        "GlobalAvgPool LinearBlock SparseConvBlock ResidualBlock SparseEncoder PVCLayer AttentiveAggregation FSM "
+        "ChannelAttention APCF SparseLadder PointLadder PyramidSegmentationHead PyramidClassificationHead PointConv "
+        "PointDeconv",
+    ),
+    (
+        "Functions on tensors",
+        "ops",
+        "voxelize scatter scatter_softmax gather segment_mean segment_max farthest_points NeighborSearch:query,density "
+        "interpolate weighted_aggregate",
+    ),
+    (
+        "Data sets",
+        "data",
+        "LabelledScans S3DIS ScanNet ModelNet40 ModelNet10 ShapeNetPart GeneratedRooms Blocks Shapes",
+    ),
+    ("Features", "data.features", "color normal position elevation height room_bounds local_shape"),
+    (
+        "Augmentations",
+        "data.augment",
+        "RandomTurnAndFlip RandomRotate RandomScale RandomShift RandomJitter RandomDropout RandomCrop ColorJitter Mix3D",
+    ),
+    ("Losses", "training.losses", "CrossEntropy"),
+    ("Optimizers and schedules", "training.optimizers", "Muon StepDecay WarmupCosine"),
+    (
+        "The contract of a data set",
+        "data",
+        "RoomDataset:rooms,coverage,export ShapeDataset:shapes,coverage LabelledData:select_inputs Room:from_arrays "
+        "make_cloud make_shape RoomSource cached_rooms cached_shapes",
+    ),
+    (
+        "The contract of a feature and of an augmentation",
+        "data",
+        "feature Cloud:take,keep,extend,transform Symmetry PairAugmentation",
+    ),
+    ("The contract of a loss", "training.losses", "Loss"),
+    ("The contract of an engine", "engines", "Engine:convolve,dtypes,runs_on"),
+    ("What an engine is given", "structures", "Link:down,up,cached"),
+]
 
 
 def reference() -> str:
-    parts, seen = ["# API reference\n\nMade from the docstrings by `tools/api_reference.py`."], set()
-    groups = {f"`sf{name}`": _exported(import_module(f"sparsefuse{name}")) for name in _MODULES}
-    groups["Other parts that a config can name"] = [
-        (n, registry.lookup(n, kind)) for kind in _KINDS for n in registry.names(kind)
-    ]
-    for title, members in groups.items():
-        parts.append(f"## {title}")
-        for name, member in members:
-            if getattr(member, "__module__", "").startswith("sparsefuse") and member not in seen:
-                seen.add(member)
-                parts += _entry(name, member)
+    parts = ["# API reference", "Made from the docstrings by `tools/api_reference.py`."]
+    for title, path, entries in SECTIONS:
+        module = import_module(f"sparsefuse.{path}".rstrip("."))
+        parts += [f"## {title}", f"In `{module.__name__}`."]
+        for entry in entries.split():
+            name, _, methods = entry.partition(":")
+            parts += _entry(name, getattr(module, name), methods.split(",") if methods else [])
     return "\n\n".join(parts) + "\n"
 
 
-def _exported(module: Any) -> list[tuple[str, Any]]:
-    return [(name, member) for name in module.__all__ if callable(member := getattr(module, name))]
-
-
-def _entry(name: str, member: Any) -> Iterator[str]:
-    yield f"### {name}\n\n`{name}{_signature(member)}`"
-    if (doc := _doc(member)) and not doc.startswith(f"{name}("):
+def _entry(name: str, member: Any, methods: list[str]) -> Iterator[str]:
+    yield f"### {name}"
+    if signature := _signature(member):
+        yield f"`{name}{signature}`"
+    if doc := _doc(member):
         yield doc
-    methods = (
-        {key: getattr(member, key) for key in vars(member) if not key.startswith("_")}
-        if inspect.isclass(member)
-        else {}
-    )
-    lines = [
-        f"- `{key}{_signature(method)}`" + f": {' '.join(_doc(method).split())}" * bool(_doc(method))
-        for key, method in methods.items()
-        if inspect.isfunction(method) or inspect.ismethod(method)
-        if key == "forward" or _doc(method)
-    ]
+    if inspect.isclass(member) and "forward" in vars(member):
+        methods = ["forward", *methods]
+    lines = []
+    for method_name in methods:
+        method = getattr(member, method_name)
+        line = f"- `{method_name}{_signature(method)}`"
+        lines.append(f"{line}: {' '.join(doc.split())}" if (doc := _doc(method)) else line)
     if lines:
         yield "\n".join(lines)
 
 
 def _doc(member: Any) -> str:
-    return inspect.cleandoc(member.__doc__ or "")
+    """Without the docstring that a named tuple or a dataclass makes up from its fields."""
+    doc = inspect.cleandoc(member.__doc__ or "")
+    return "" if doc.startswith(f"{member.__name__}(") else doc
 
 
 def _signature(member: Any) -> str:
-    """Without annotations, whose text differs between versions of Python."""
-    try:
-        parameters = inspect.signature(member).parameters.values()
-    except ValueError:
+    """Without annotations, whose text differs between versions of Python. A base class to inherit from has none."""
+    if inspect.isabstract(member) or member.__name__ in ("InputError", "LabelledData", "Loss", "Room", "Symmetry"):
         return ""
+    parameters = inspect.signature(member).parameters.values()
     plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"]
-    return re.sub(r"=Plan\(.*\)(?=, width)|=<function .*? at 0x\w+>|=<factory>", "=...", str(inspect.Signature(plain)))
+    text = str(inspect.Signature(plain))
+    return re.sub(r"=[A-Z]\w*\(.*\)(?=, width|\)$)|=<function .*? at 0x\w+>|=<factory>", "=...", text)
 
 
 if __name__ == "__main__":

@@ -35,8 +35,9 @@ class Declaration(NamedTuple):
 def feature(width: PositiveInt, inputs: Sequence[str] = ()) -> Callable[[Feature], Feature]:
     """Decorator that declares a feature's width, and the attributes that it reads beside `coord`.
 
-    A name other than `color` and `normal` is read from the scan's field of that name. A feature that declares nothing
-    gets the colour and the normals that the data has, and its width is measured on one point.
+    A feature is a function from a sample, which is a `Cloud` of n points, to an array [n, width]. An input other than
+    `color` and `normal` is read from the scan's field of that name. A feature that declares nothing gets
+    the colour and the normals that the data has, and its width is measured on one point.
     """
 
     def declare(function: Feature) -> Feature:

@@ -1,6 +1,6 @@
-"""Losses: each maps a `Prediction` and int64 labels [N] to a scalar, and is zero when every label is ignored."""
+"""Losses."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,16 @@ from sparsefuse.models import Prediction
 from sparsefuse.models.prediction import by_class
 from sparsefuse.ops.ranks import sum_over_ranks
 from sparsefuse.registry import register
+
+
+class Loss(Protocol):
+    """A loss is a `torch.nn.Module` that is built from the config's `loss` section, and returns a scalar.
+
+    It is called with the model's `Prediction` and int64 labels: [N], or [B] for a classifier. The label -1 must not
+    count, and a batch of nothing else must give zero. If the section has `weights`, it gets one number for each class.
+    """
+
+    def __call__(self, prediction: Prediction, label: Tensor) -> Tensor: ...
 
 
 @register("loss")
@@ -29,7 +39,7 @@ class CrossEntropy(nn.Module):
         self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
 
     def forward(self, prediction: Prediction, label: Tensor) -> Tensor:
-        heads, counted = by_class(prediction.heads), label != IGNORE
+        heads, is_labelled = by_class(prediction.heads), label != IGNORE
         loss = nn.functional.cross_entropy(
             heads,
             label.expand(len(heads), -1),
@@ -38,11 +48,11 @@ class CrossEntropy(nn.Module):
             reduction="sum",
             label_smoothing=self.smoothing,
         )
-        loss, count = sum_over_ranks(torch.stack([loss, counted.sum().to(loss.dtype)]))
+        loss, count = sum_over_ranks(torch.stack([loss, is_labelled.sum().to(loss.dtype)]))
         loss = loss / count.clamp(min=1)
         if not self.jaccard:
             return loss
-        probability = by_class(prediction.logits).softmax(0) * counted
+        probability = by_class(prediction.logits).softmax(0) * is_labelled
         truth = label == torch.arange(heads.shape[1], device=label.device)[:, None]
         sums = (probability * truth).sum(1), probability.sum(1), truth.sum(1).to(probability.dtype)
         overlap, guessed, true = sum_over_ranks(torch.stack(sums))

@@ -18,6 +18,7 @@ from sparsefuse.inference.tasks import Task
 from sparsefuse.models.checkpoint import describe
 from sparsefuse.process import release_memory
 from sparsefuse.registry import build
+from sparsefuse.training.losses import Loss
 from sparsefuse.training.optimizers import build_optimizer, run_length
 
 _ADVICE = "The checkpoints are from before it. Check that data, or lower optimizer.lr"
@@ -27,7 +28,7 @@ _CHECK_EVERY = 10  # steps, on a GPU, where reading a loss waits for the device
 class TrainingModule(LightningModule):
     """Lightning's view of a model and its task."""
 
-    loss: nn.Module  # set for training
+    loss: Loss  # set for training
     spacing: float | None = None
     is_signalled = False  # this rank has had a SIGTERM
     is_stopped = False  # and all ranks have agreed that one of them has
