@@ -61,10 +61,10 @@ def output_sites(coords, kernel, stride, padding, dilation, rule):
 class Lattice:
     """Dense boxes around fine and coarse sites, lined up so that torch's own dense ops can run between them."""
 
-    def __init__(self, fine, coarse, stride):
+    def __init__(self, fine, coarse, stride, margin=None):
         fine, coarse, stride = fine.long().cpu(), coarse.long().cpu(), torch.tensor(triple(stride))
         both = torch.cat([fine[:, 1:] // stride, coarse[:, 1:]])
-        margin = 6 // stride + 1
+        margin = 6 // stride + 1 if margin is None else margin
         low = both.amin(0) - margin
         size = both.amax(0) + margin + 1 - low
         clouds = int(torch.cat([fine, coarse])[:, 0].max()) + 1
@@ -92,79 +92,6 @@ def dense_conv_transpose(feat, coarse, fine, weight, bias=None, stride=1, paddin
     return lattice.read("fine", dense)
 
 
-def literal_pvc(model, points, geometry):
-    """PVC read off the paper, one equation at a time. Returns the heads' logits and the weights they came from.
-
-    Rounding moves points across cell borders and swaps tied neighbours, so cells and neighbours are taken from
-    `geometry`; tests of their own hold those to brute force.
-    """
-    weights = {name: exact(value)[0] for name, value in model.named_parameters()}
-    buffers = {name: value.double().cpu() for name, value in model.named_buffers()}
-    sizes = points.offset.diff(prepend=points.offset.new_zeros(1)).tolist()
-    clouds = [cloud - cloud.amin(0) if len(cloud) else cloud for cloud in points.coord.double().cpu().split(sizes)]
-    clouds = [cloud / cloud.max().clamp(min=1e-30) if len(cloud) else cloud for cloud in clouds]
-    xyz, extents = torch.cat(clouds), torch.stack([torch.cat([c, c.new_zeros(1, 3)]).amax(0) for c in clouds])
-
-    def linear(name, x):
-        return F.linear(x, weights[f"{name}.weight"], weights.get(f"{name}.bias"))
-
-    def norm_relu(name, x):  # over the last axis
-        mean, variance = buffers[f"{name}.running_mean"], buffers[f"{name}.running_var"]
-        if model.training:
-            variance, mean = torch.var_mean(x.flatten(0, -2), 0, correction=0)
-        return ((x - mean) / (variance + 1e-5).sqrt() * weights[f"{name}.weight"] + weights[f"{name}.bias"]).relu()
-
-    def mlp(name, x):
-        for step in range(2):
-            x = norm_relu(f"{name}.{step}.norm", linear(f"{name}.{step}.op", x))
-        return x
-
-    feat, levels = points.feat.double().cpu(), []
-    for number, layer in enumerate(model.backbone.layers):
-        name, size = f"backbone.layers.{number}", layer.grid
-        voxels = geometry.voxels(size)
-        cells, rows = voxels.grid.sites.real.long().cpu(), voxels.rows.cpu()
-        if layer.aggregate is None:
-            voxel = torch.stack([feat[rows == row].mean(0) for row in range(len(cells))])
-        else:
-            near = geometry.neighbors(voxels, layer.aggregate.neighbors, layer.aggregate.dilation)
-            near = near[: len(cells)].long().cpu()
-            centres = (cells[:, 1:] + 0.5) * extents[cells[:, 0]] / size
-            joined = torch.cat([weights[f"{name}.aggregate.{part}.weight"] for part in ("position", "feature")], 1)
-            inputs = torch.cat([xyz[near] - centres[:, None], feat[near]], -1)
-            attention = F.linear(inputs, joined, weights[f"{name}.aggregate.feature.bias"]).relu()  # eq. 4
-            voxel = (attention * feat[near] * (near >= 0)[..., None]).sum(1) / (near >= 0).sum(1, keepdim=True)  # eq. 3
-
-        def densify(values, cells=cells, size=size):
-            return values.new_zeros(len(sizes), size, size, size, values.shape[1]).index_put(cells.unbind(1), values)
-
-        dense = densify(voxel)
-        for step in range(2):
-            dense = F.conv3d(dense.movedim(-1, 1), weights[f"{name}.voxel.{step}.op.weight"], padding=1).movedim(1, -1)
-            norm = f"{name}.voxel.{step}.norm"
-            dense = densify(norm_relu(norm, dense[cells.unbind(1)])) if layer.sparse else norm_relu(norm, dense)
-        voxel, point = dense[cells.unbind(1)][rows], mlp(f"{name}.point", feat)
-        if layer.fsm is None:
-            feat = point + voxel
-        else:
-            fused = []
-            for p, v in zip(point.split(sizes), voxel.split(sizes), strict=True):
-                guide = linear(f"{name}.fsm.squeeze", (p + v).sum(0) / max(1, len(p))).relu()  # eq. 5-6
-                share = linear(f"{name}.fsm.select", guide).view(2, -1).softmax(0)  # eq. 7-8
-                fused.append(share[0] * p + share[1] * v)  # eq. 9
-            feat = torch.cat(fused)
-        levels.append(feat)
-
-    guide, heads = mlp("head.guidance", torch.cat(levels, 1)), []
-    for number, level in enumerate(levels if model.head.deep_supervision else [guide[:, :0]]):
-        x = torch.cat([level, guide], 1)
-        if model.head.attention is not None:
-            gamma = weights[f"head.attention.{number}.gamma"]
-            x = torch.cat([c + gamma * c @ (c.T @ c / max(1, len(c))).softmax(1).T for c in x.split(sizes)])
-        heads.append(linear(f"head.classifiers.{number}", x))
-    return torch.stack(heads), weights
-
-
 def unsettle(model):
     """Gives norms and attention values as after training, where their initial ones would hide a mistake."""
     with torch.no_grad():
@@ -182,3 +109,7 @@ def random_points(sizes, channels=3, device="cpu"):
 
     coord = torch.cat([torch.rand(size, 3) * (1 + 3 * torch.rand(3)) + 10 * torch.randn(3) for size in sizes])
     return sf.Points(coord, torch.randn(len(coord), channels), torch.tensor(sizes).cumsum(0)).to(device)
+
+
+def in_type(points, dtype):
+    return type(points)(points.coord.to(dtype), points.feat.to(dtype), points.offset)

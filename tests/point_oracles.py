@@ -1,9 +1,23 @@
-"""PointConv and APCF read off their papers, one cloud at a time, in float64 and in eval mode."""
+"""PointConv and APCF-Net read off their papers, in float64.
+
+Each network takes a model's `Weights`, the points, and the options that the model was built with. A set of points is
+a list with the coordinates [N, 3] of each cloud.
+"""
 
 import torch
 import torch.nn.functional as F
 
-from tests.oracles import dense_conv, dense_conv_transpose
+from tests.layer_oracles import (
+    classification_head,
+    classifier,
+    context_fusion,
+    group_max,
+    linear,
+    linear_block,
+    mlp,
+    read_points,
+    segmentation_head,
+)
 
 
 def farthest(cloud, count):
@@ -18,116 +32,104 @@ def density(cloud, radius, variance):
     return ((-squared / (2 * variance)).exp() * (squared < radius**2)).sum(1)
 
 
-def nearest(sources, targets, k):
-    return (targets[:, None] - sources).square().sum(2).topk(min(k, len(sources)), largest=False)
+def batch_of(clouds):
+    return torch.repeat_interleave(torch.tensor([len(cloud) for cloud in clouds]))
 
 
-def finish(layer, x):
-    norm = layer.norm
-    return ((x - norm.running_mean) / (norm.running_var + norm.eps).sqrt() * norm.weight + norm.bias).relu()
-
-
-def block(layer, x):
-    return finish(layer, x @ layer.op.weight.T)
+def nearest_pairs(sources, targets, k):
+    """The rows of each target and of its `k` nearest sources, or of all that its cloud has: [P], [P]."""
+    pairs, source_start, target_start = [], 0, 0
+    for source, target in zip(sources, targets, strict=True):
+        order = (target[:, None] - source).norm(dim=2).argsort(1)[:, :k]
+        pairs += [(target_start + row, source_start + near) for row, own in enumerate(order.tolist()) for near in own]
+        source_start, target_start = source_start + len(source), target_start + len(target)
+    return torch.tensor(pairs).unbind(1)
 
 
 def interpolate(feat, sources, targets):
-    squared, rows = nearest(sources, targets, 3)
-    return (feat[rows] * F.normalize(1 / squared.clamp(min=1e-10), p=1)[..., None]).sum(1)
+    target, source = nearest_pairs(sources, targets, 3)
+    squared = (torch.cat(sources)[source] - torch.cat(targets)[target]).square().sum(1)
+    return F.normalize(F.one_hot(target).T / squared.clamp(min=1e-10), p=1) @ feat[source]
 
 
-def pointconv(layer, feat, sources, targets):
-    rows = nearest(sources, targets, layer.neighbors).indices
-    offsets = sources[rows] - targets[:, None]
-    sparsity = 1 / density(sources, layer.radius, layer.variance)[rows]
-    scale = layer.density_net((sparsity / sparsity.amax(1, keepdim=True))[..., None])
-    grouped = torch.cat([offsets, feat[rows]], 2)
-    for step in layer.mlp:
-        grouped = block(step, grouped)
-    summed = torch.einsum("mkj,mkc->mjc", block(layer.weight_net, offsets), grouped * scale) / rows.shape[1]
-    parts = [summed] if layer.mlp else [summed[..., :3], summed[..., 3:]]  # how the weight's columns are laid out
-    return block(layer.linear, torch.cat([part.flatten(1) for part in parts], 1))
+def pointconv(w, feat, sources, targets, neighbors, radius, hidden_layers=0):
+    target, source = nearest_pairs(sources, targets, neighbors)
+    members, offsets = F.one_hot(target).T.double(), torch.cat(sources)[source] - torch.cat(targets)[target]
+    sparsity = 1 / torch.cat([density(cloud, radius, radius / 2) for cloud in sources])[source]
+    sparsity = sparsity / (members * sparsity).amax(1)[target]
+    scale = linear(w / "density_net.2", linear(w / "density_net.0", sparsity[:, None]).relu()).sigmoid()
+    grouped = mlp(w / "mlp", torch.cat([offsets, feat[source]], 1), hidden_layers) * scale
+    products = linear_block(w / "weight_net", offsets)[:, :, None] * grouped[:, None]
+    mean = torch.einsum("mp,pjc->mjc", F.normalize(members, p=1), products)
+    parts = [mean] if hidden_layers else [mean[..., :3], mean[..., 3:]]  # how the weight's columns are laid out
+    return linear_block(w / "linear", torch.cat([part.flatten(1) for part in parts], 1))
 
 
-def carry_points(layer, feat, sources, targets, upward):
-    if upward:
-        return pointconv(layer, feat, sources, targets)
-    return pointconv(layer.conv, interpolate(feat, sources, targets), targets, targets)
+class PointPyramid:
+    """The points of each level, with the radius and the neighbours of a PointConv that reads it.
+
+    `level` is always the one that `x` lies on.
+    """
+
+    def __init__(self, sites, radii, neighbors, up_neighbors):
+        self.sites, self.radii, self.neighbors, self.up_neighbors = sites, radii, neighbors, up_neighbors
+
+    def without_finest(self):
+        return PointPyramid(self.sites[1:], self.radii[1:], self.neighbors[1:], self.up_neighbors)
+
+    def batch(self, level):
+        return batch_of(self.sites[level])
+
+    def downsample(self, w, x, level, hidden_layers=0):
+        fine, coarse = self.sites[level : level + 2]
+        return pointconv(w, x, fine, coarse, self.neighbors[level], self.radii[level], hidden_layers)
+
+    def upsample(self, w, x, level):
+        fine = self.sites[level - 1]
+        return pointconv(w / "conv", self.spread(x, level), fine, fine, self.up_neighbors, self.radii[level - 1])
+
+    def spread(self, x, level):
+        return interpolate(x, self.sites[level], self.sites[level - 1])
 
 
-def carry_voxels(layer, feat, sources, targets, upward):
-    return finish(
-        layer, (dense_conv if upward else dense_conv_transpose)(feat, sources, targets, layer.op.weight, stride=2)
-    )
+def sample(cloud, count):
+    return cloud.mean(0, keepdim=True) if count == 1 and len(cloud) else cloud[farthest(cloud, count)]
 
 
-def apcf(module, feats, sites, carry, order):
-    """`order` lists the (source, target) levels of each step."""
-    feats = list(feats)
-    assert len(order) == len(module.steps)
-    for step, (source, target) in zip(module.steps, order, strict=True):
-        moved = feats[source] if source < target else block(step.narrow, feats[source])
-        joint = torch.cat(
-            [feats[target], carry(step.carry, moved, sites[source], sites[target], source < target)], 1
-        )  # eq. 1
-        if (unit := step.select) is not None:
-            gate = unit.excite(unit.squeeze(joint.mean(0)).relu()).sigmoid()  # eq. 2-3
-            joint = block(unit.mix, gate * joint) + joint  # eq. 4
-        feats[target] = block(step.restore, joint)
-    return feats
+def backbone(w, points, samples, neighbors, radii):
+    """The features of the input and of each level, and the pyramid that they lie on."""
+    clouds, feat, _ = read_points(points)
+    sites, feats = [clouds], [feat]
+    for count in samples:
+        sites.append([sample(cloud, count) for cloud in sites[-1]])
+    pyramid = PointPyramid(sites, radii, neighbors, min(16, *neighbors))
+    for level in range(len(samples)):
+        feats.append(pyramid.downsample(w / "layers" / level, feats[-1], level, hidden_layers=2))
+    return feats, pyramid
 
 
-def segmentation_head(head, feats, sites, spread):
-    """Fig. 2b as it is drawn: every level is brought to the finest, and only then joined."""
-    columns = []
-    for level, feat in enumerate(feats):
-        feat = block(head.rescale[level], feat) if level else feat
-        for coarse in range(level, 0, -1):
-            feat = spread(feat, sites[coarse], sites[coarse - 1])
-        columns.append(feat)
-    return block(head.fuse, torch.cat(columns, 1))
+def pointconv_segmenter(w, points, **plan):
+    (*skips, x), pyramid = backbone(w / "backbone", points, **plan)
+    for level in reversed(range(len(skips))):
+        x = torch.cat([pyramid.upsample(w / "up" / level, x, level + 1), skips[level]], 1)
+        x = mlp(w / "merge" / level, x, 1 if level else 2)
+    return classifier(w / "classifier", x, 1)
 
 
-def copy_to_children(feat, coarse, fine):
-    parents = torch.cat([fine[:, :1], fine[:, 1:] // 2], 1)
-    return (parents[:, None] == coarse).all(2).double() @ feat
+def pointconv_classifier(w, points, **plan):
+    feats, pyramid = backbone(w / "backbone", points, **plan)
+    return classifier(w / "classifier", group_max(feats[-1], pyramid.batch(-1), len(points.offset)), 2)
 
 
-def backbone(model, coord, feat):
-    sites, feats = [coord], [feat]
-    for layer, count in zip(model.backbone.layers, model.backbone.samples, strict=True):
-        sites.append(sites[-1].mean(0, keepdim=True) if count == 1 else sites[-1][farthest(sites[-1], count)])
-        feats.append(pointconv(layer, feats[-1], sites[-2], sites[-1]))
-    return feats, sites
+def apcf_segmenter(w, points, **plan):
+    (feat, *feats), pyramid = backbone(w / "backbone", points, **plan)
+    levels = pyramid.without_finest()
+    fused = segmentation_head(w / "head", context_fusion(w / "apcf", feats, levels), levels)
+    return classifier(w / "classifier", torch.cat([pyramid.spread(fused, 1), feat], 1), 1)
 
 
-def classify(classifier, x):
-    for layer in classifier.hidden[:-1]:
-        x = block(layer, x)
-    return classifier.linear(x)
-
-
-def both_ways(levels):
-    return [(level, level - 1) for level in range(levels - 1, 0, -1)] + [
-        (level, level + 1) for level in range(levels - 1)
-    ]
-
-
-def network(model, coord, feat):
-    """The logits of any of the four networks on one cloud."""
-    feats, sites = backbone(model, coord, feat)
-    name = type(model).__name__
-    if name == "PointConvClassifier":
-        return classify(model.classifier, feats[-1].amax(0, keepdim=True))
-    if name == "PointConvSegmenter":
-        x = feats[-1]
-        for level in reversed(range(len(model.up))):
-            x = torch.cat([carry_points(model.up[level], x, sites[level + 1], sites[level], False), feats[level]], 1)
-            for layer in model.merge[level]:
-                x = block(layer, x)
-        return classify(model.classifier, x)
-    mixed = apcf(model.apcf, feats[1:], sites[1:], carry_points, both_ways(len(feats) - 1))
-    if name == "APCFClassifier":
-        return classify(model.classifier, torch.cat([mixed[-2].amax(0), mixed[-1].amax(0)])[None])
-    fused = segmentation_head(model.head, mixed, sites[1:], interpolate)
-    return classify(model.classifier, torch.cat([interpolate(fused, sites[1], coord), feat], 1))
+def apcf_classifier(w, points, **plan):
+    (_, *feats), pyramid = backbone(w / "backbone", points, **plan)
+    levels = pyramid.without_finest()
+    pooled = classification_head(context_fusion(w / "apcf", feats, levels), levels, len(points.offset))
+    return classifier(w / "classifier", pooled, 2)

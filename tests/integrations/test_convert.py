@@ -1,4 +1,5 @@
 import pickle
+import re
 from copy import deepcopy
 from importlib import import_module
 
@@ -38,6 +39,14 @@ def by_site(coords, feat):
     return coords[order], feat[order]
 
 
+def fully_converted(network):
+    """A layer that `convert` passed over would be compared with itself."""
+    for layer in sf.convert(network).modules():
+        if re.search("Conv|Pool|Broadcast|InstanceNorm", type(layer).__name__):
+            assert "forward" in vars(layer), f"{type(layer).__name__} still runs on its host"
+    return network
+
+
 def spconv_unet(sp):
     return sp.SparseSequential(
         sp.SubMConv3d(4, 8, 5, padding=1, bias=False, indice_key="stem"),
@@ -70,7 +79,7 @@ SPCONV = {
 @pytest.mark.parametrize("name", SPCONV)
 def test_spconv_layers_match_spconv(sp, name):
     theirs, x = SPCONV[name](sp), spconv_input(sp, 2 if name == "2d" else 3)
-    ours = sf.convert(deepcopy(theirs))
+    ours = fully_converted(deepcopy(theirs))
     with torch.no_grad():
         expected, actual = theirs(x), ours(x)
     assert type(actual) is type(expected) and actual.spatial_shape == expected.spatial_shape
@@ -148,7 +157,7 @@ MINKOWSKI = {
 
 @pytest.mark.parametrize("name", MINKOWSKI)
 def test_minkowski_layers_match_minkowski(me, name):
-    theirs, ours = unsettle(MINKOWSKI[name](me)), sf.convert(MINKOWSKI[name](me))
+    theirs, ours = unsettle(MINKOWSKI[name](me)), fully_converted(MINKOWSKI[name](me))
     ours.load_state_dict(theirs.state_dict())
     coords = random_coords(500, SIDE, low=-6)[:, : 3 if name == "2d" else 4].unique(dim=0)
     feat = torch.randn(len(coords), 4, requires_grad=True)

@@ -1,5 +1,3 @@
-from copy import deepcopy
-
 import pytest
 import torch
 
@@ -7,7 +5,8 @@ import sparsefuse as sf
 from sparsefuse import models
 from sparsefuse.bench.plain import PlainAPCF
 from tests import point_oracles
-from tests.oracles import close, random_points, same_gradients, unsettle
+from tests.layer_oracles import same_as_oracle
+from tests.oracles import close, in_type, random_points, unsettle
 
 SCENE = {"samples": [24, 10, 5, 3], "neighbors": [6, 6, 4, 4], "radii": [0.5, 1, 1.5, 2], "width": 0.125, "filters": 4}
 SHAPE = {"samples": [20, 6, 1], "neighbors": [6, 6, 6], "radii": [0.5, 1, 2], "width": 0.0625, "filters": 4}
@@ -19,29 +18,42 @@ SMALL = {
     "PVCClassifier": {"width": 0.125, "grids": [4, 2], "dilations": [1, 2], "neighbors": 4},
     "SparseFuseNet": {"voxel_size": 0.3, "channels": [24, 12, 16], "depths": [0, 1, 1]},
 }
-POINTCONVS = list(SMALL)[:4]
+ORACLES = {
+    "PointConvSegmenter": point_oracles.pointconv_segmenter,
+    "APCFSegmenter": point_oracles.apcf_segmenter,
+    "PointConvClassifier": point_oracles.pointconv_classifier,
+    "APCFClassifier": point_oracles.apcf_classifier,
+}
 
 
-def small(name):
-    return unsettle(sf.build({"type": name, "in_channels": 3, "num_classes": 5, **SMALL[name]})).eval()
+def small(name, **options):
+    return unsettle(sf.build({"type": name, "in_channels": 3, "num_classes": 5, **SMALL[name], **options})).eval()
 
 
-def check_against_the_paper(name, sizes, device):
-    model, points = small(name), random_points(sizes)
-    wide, cuts = deepcopy(model).double(), points.offset[:-1]
-    clouds = zip(points.coord.double().tensor_split(cuts), points.feat.double().tensor_split(cuts), strict=True)
-    expected = torch.cat([point_oracles.network(wide, coord, feat) for coord, feat in clouds])
-    ours = model.to(device)(points.to(device)).logits
-    same_gradients(ours, list(model.parameters()), expected, list(wide.parameters()), 2e-3)
+def check_against_the_paper(name, model, points):
+    plan = {key: SMALL[name][key] for key in ("samples", "neighbors", "radii")}
+    tolerance = 1e-8 if points.feat.dtype == torch.float64 else 2e-3
+    same_as_oracle(model, lambda: model(points).logits, lambda w: ORACLES[name](w, points, **plan), tolerance)
 
 
-@pytest.mark.parametrize("name", POINTCONVS)
-def test_equals_the_paper(name):
-    check_against_the_paper(name, [80, 4, 37, 1], "cpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ORACLES)
+def test_equals_the_paper(name, dtype):
+    check_against_the_paper(name, small(name).to(dtype), in_type(random_points([80, 4, 0, 37, 1]), dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("name", ORACLES)
+def test_equals_the_paper_in_training(name, dtype):
+    """No cloud has too few points for its neighbours: the missing ones would enter the norms' statistics."""
+    model = small(name, dropout=0.0).to(dtype).train()
+    check_against_the_paper(name, model, in_type(random_points([80, 7, 0, 37, 15]), dtype))
 
 
 def test_equals_the_paper_as_kernels(kernels):
-    check_against_the_paper("APCFClassifier", [25, 4], kernels)
+    check_against_the_paper(
+        "APCFClassifier", small("APCFClassifier").to(kernels), random_points([25, 4], device=kernels)
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,12 +73,6 @@ def test_sparsefusenet_has_under_half_the_unets_parameters():
     assert 2 * sum(p.numel() for p in ours.parameters()) < sum(p.numel() for p in unet.parameters())
 
 
-def test_the_pvc_classifier_reads_each_layers_maxima():
-    model, points = small("PVCClassifier"), random_points([60, 20])
-    features = torch.cat(model.backbone(points.feat, sf.structures.Geometry(points)), 1)
-    close(model(points).logits, model.classifier.linear(torch.stack([features[:60].amax(0), features[60:].amax(0)])))
-
-
 @pytest.mark.parametrize("name", SMALL)
 def test_every_parameter_gets_a_gradient(name, device):
     model = small(name).train().to(device)
@@ -83,6 +89,14 @@ def test_a_cloud_depends_on_neither_its_batch_nor_its_place(name):
     assert len(together) == (4 if getattr(model, "per_cloud", False) else 270) and together.isfinite().all()
     close(together[: len(alone)], alone, 1e-3)
     close(sf.optimize(model)(points).logits, together, 1e-3)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_nothing_leaks_between_clouds(name):
+    """In float64, since a leak deep in an untrained network moves its logits too little for float32's tolerance."""
+    model, points = small(name).double(), in_type(random_points([70, 0, 200]), torch.float64)
+    clouds = [sf.Points(points.coord[rows], points.feat[rows]) for rows in (slice(70), slice(0), slice(70, None))]
+    close(model(points).logits, torch.cat([model(cloud).logits for cloud in clouds]), 1e-12)
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -109,14 +123,6 @@ def test_sparsefusenet_tells_the_points_of_a_voxel_apart():
     coord = torch.rand(30, 3) * 0.2
     logits = small("SparseFuseNet")(sf.Points(coord, torch.ones(30, 3))).logits
     assert len(logits.unique(dim=0)) == 30
-
-
-def test_sparsefusenet_is_the_same_on_every_engine(engine):
-    model, points = small("SparseFuseNet"), random_points([300, 100])
-    other = models.SparseFuseNet(3, 5, engine=engine, **SMALL["SparseFuseNet"]).eval()
-    other.load_state_dict(model.state_dict())
-    assert {part.name for part in sf.engines.engines_of(other)} == {engine}
-    close(other(points).logits, model(points).logits)
 
 
 def test_a_misspelt_switch_is_named():

@@ -4,72 +4,82 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sparsefuse as sf
-from sparsefuse.models import PVCSegmenter
-from sparsefuse.structures import Geometry
+from sparsefuse.models import PVCClassifier, PVCSegmenter
 from tests.conftest import require
-from tests.oracles import close, literal_pvc, random_points, same_gradients, unsettle
+from tests.layer_oracles import Weights, same_as_oracle
+from tests.oracles import close, in_type, random_points, unsettle
+from tests.voxel_oracles import pvc_classifier, pvc_segmenter
 
 SWITCHES = ["sparse", "local_aggregation", "fsm", "channel_attention", "deep_supervision"]
+SMALL = {"grids": (8, 6, 4, 2), "dilations": (1, 2, 4, 8), "neighbors": 6}
+TINY = {"grids": (3, 2), "dilations": (1, 2), "neighbors": 4}  # few enough voxels for the interpreter
 
 
 def small(**options):
-    return unsettle(PVCSegmenter(3, 5, **{"width": 0.125, "grids": (8, 6, 4, 2), "neighbors": 6, **options}))
+    return unsettle(PVCSegmenter(3, 5, 0.125, **SMALL | options))
 
 
-def tiny(**options):
-    """Few enough voxels for the interpreter."""
-    return small(**{"grids": (3, 2), "dilations": (1, 2), "neighbors": 4, **options})
-
-
-def check(model, points, tolerance):
-    geometry = Geometry(points, torch.promote_types(next(model.parameters()).dtype, torch.float32))
-    expected, weights = literal_pvc(model, points, geometry)
-    prediction = model(points)
-    close(prediction.logits.softmax(1), expected.softmax(2).mean(0), tolerance)
-    same_gradients(prediction.heads, list(model.parameters()), expected, list(weights.values()), tolerance)
+def check(model, points, options, tolerance=2e-3, run=None):
+    run = model if run is None else run
+    same_as_oracle(model, lambda: run(points).heads, lambda w: pvc_segmenter(w, points, **options), tolerance)
 
 
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("off", [[], *([name] for name in SWITCHES), SWITCHES[1:]], ids=str)
 def test_equals_the_equations_in_float64(off, training):
-    model = small(**dict.fromkeys(off, False)).double().train(training)
-    points = random_points([400, 0, 3, 30, 1])
-    check(model, sf.Points(points.coord.double(), points.feat, points.offset), 1e-8)
+    options, points = SMALL | dict.fromkeys(off, False), in_type(random_points([400, 0, 3, 30, 1]), torch.float64)
+    check(small(**options).double().train(training), points, options, 1e-8)
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_equals_the_equations_on_every_engine(engine, training, device):
-    check(small(engine=engine).to(device).train(training), random_points([500, 300], device=device), 2e-3)
+    model = small(engine=engine).to(device).train(training)
+    assert {part.name for part in sf.engines.engines_of(model)} == {engine}
+    check(model, random_points([500, 300], device=device), SMALL)
 
 
-def test_equals_the_equations_with_the_papers_grids():
-    model = unsettle(PVCSegmenter(3, 13, width=0.25)).eval()
-    points = random_points([2500, 700])
-    close(model(points).heads, literal_pvc(model, points, Geometry(points))[0], 1e-4)
+def test_predicts_the_mean_of_its_heads_with_the_papers_grids():
+    model, points = unsettle(PVCSegmenter(3, 13, width=0.25)).eval(), random_points([2500, 700])
+    expected = pvc_segmenter(Weights.of(model), points, grids=(32, 16, 8, 4), dilations=(1, 2, 4, 8), neighbors=32)
+    prediction = model(points)
+    close(prediction.heads, expected, 1e-4)
+    close(prediction.logits.softmax(1), expected.softmax(2).mean(0), 1e-4)
 
 
-@pytest.mark.parametrize(("training", "options"), [(True, {}), (False, {}), (True, dict.fromkeys(SWITCHES, False))])
-def test_equals_the_equations_on_the_kernels(kernels, training, options):
-    check(tiny(**options).to(kernels).train(training), random_points([70, 0, 3], device=kernels), 2e-3)
+@pytest.mark.parametrize(("training", "off"), [(True, []), (False, []), (True, SWITCHES)], ids=str)
+def test_equals_the_equations_on_the_kernels(kernels, training, off):
+    options = TINY | dict.fromkeys(off, False)
+    check(small(**options).to(kernels).train(training), random_points([70, 0, 3], device=kernels), options)
 
 
 def test_other_engines_take_the_kernels_padded_grids(kernels, engine):
-    model = tiny(engine=engine, local_aggregation=False).to(kernels)
-    check(model, random_points([20, 9], device=kernels), 2e-3)
+    options = TINY | {"local_aggregation": False}
+    check(small(engine=engine, **options).to(kernels), random_points([20, 9], device=kernels), options)
 
 
 def test_torch_scatter_gives_the_same_network():
     require("torch_scatter")
-    model = small(scatter="torch_scatter", local_aggregation=False)
+    options = SMALL | {"local_aggregation": False}
+    model = small(scatter="torch_scatter", **options)
     assert model.backbone.layers[0].fsm.scatter == "torch_scatter"
-    check(model, random_points([400, 0, 30]), 2e-3)
+    check(model, random_points([400, 0, 30]), options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("off", [[], SWITCHES[:3]], ids=str)
+def test_the_classifier_equals_the_equations(off, training, dtype):
+    options, points = TINY | dict.fromkeys(off, False), in_type(random_points([90, 0, 3, 30]), dtype)
+    model = unsettle(PVCClassifier(3, 5, 0.25, **options)).to(dtype).train(training)
+    tolerance = 1e-8 if dtype == torch.float64 else 1e-3
+    same_as_oracle(model, lambda: model(points).logits, lambda w: pvc_classifier(w, points, **options), tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("training", [True, False])
 def test_autocast(engine, dtype, training, device):
     model, points = small(engine=engine).to(device).train(training), random_points([400, 200], device=device)
-    expected = literal_pvc(model, points, Geometry(points))[0]
+    expected = pvc_segmenter(Weights.of(model), points, **SMALL)
     with torch.autocast(device.type, dtype):
         heads = model(points).heads
     heads.square().mean().backward()
@@ -105,7 +115,7 @@ def test_far_from_the_origin(shift):
     ids=["no points", "one point", "one place", "flat"],
 )
 def test_degenerate_clouds(path, coord, training):
-    model = tiny().to(path).train(training)
+    model = small(**TINY).to(path).train(training)
     logits = model(sf.Points(coord, torch.randn(len(coord), 3)).to(path)).logits
     logits.sum().backward()
     assert logits.shape == (len(coord), 5)
@@ -124,7 +134,5 @@ def test_a_wrong_feature_width_is_named():
 
 
 def test_compiles_to_one_graph():
-    model, points = tiny(), random_points([90, 40])
-    expected, weights = literal_pvc(model, points, Geometry(points))
-    heads = torch.compile(model, fullgraph=True, backend="aot_eager")(points).heads
-    same_gradients(heads, list(model.parameters()), expected, list(weights.values()), 2e-3)
+    model = small(**TINY)
+    check(model, random_points([90, 40]), TINY, run=torch.compile(model, fullgraph=True, backend="aot_eager"))

@@ -1,21 +1,12 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import sparsefuse as sf
 from sparsefuse.models import SparseUNet
-from tests.oracles import (
-    close,
-    dense_conv,
-    dense_conv_transpose,
-    exact,
-    output_sites,
-    random_coords,
-    random_points,
-    same_gradients,
-    unsettle,
-)
+from tests.layer_oracles import same_as_oracle
+from tests.oracles import close, in_type, random_coords, random_points, unsettle
+from tests.voxel_oracles import unet, unet_backbone
 
 
 def small(**options):
@@ -24,39 +15,9 @@ def small(**options):
     )
 
 
-def dense_reading(backbone, feat, coords):
-    """The backbone through torch's dense convolutions, in float64."""
-    weights = {value: exact(value)[0] for value in backbone.parameters()}
-
-    def norm(block, x):
-        statistics = [value.double().cpu() for value in (block.norm.running_mean, block.norm.running_var)]
-        return F.batch_norm(x, *statistics, weights[block.norm.weight], weights[block.norm.bias], backbone.training)
-
-    def same(block, x, sites):
-        return norm(block, dense_conv(x, sites, sites, weights[block.op.weight], padding=1))
-
-    def residuals(blocks, x, sites):
-        for block in blocks:
-            skip = x if block.skip is None else norm(block.skip, x @ weights[block.skip.op.weight].T)
-            x = (same(block.second, same(block.first, x, sites).relu(), sites) + skip).relu()
-        return x
-
-    def level(number, x, fine):
-        if number == len(backbone.down):
-            return x
-        (down, *blocks), up = backbone.down[number], backbone.up[number]
-        coarse = output_sites(fine, 2, 2, 0, 1, "floor")
-        y = norm(down, dense_conv(x, fine, coarse, weights[down.op.weight], stride=2)).relu()
-        y = level(number + 1, residuals(blocks, y, coarse), coarse)
-        y = norm(up, dense_conv_transpose(y, coarse, fine, weights[up.op.weight], stride=2)).relu()
-        return residuals(backbone.merge[number], torch.cat([y, x], 1), fine)
-
-    return level(0, same(backbone.stem, feat.double().cpu(), coords).relu(), coords), list(weights.values())
-
-
-def check(backbone, x, run=None):
-    expected, weights = dense_reading(backbone, x.feat, x.coords)
-    same_gradients((backbone if run is None else run)(x).feat, list(backbone.parameters()), expected, weights, 2e-3)
+def check(backbone, x, depths, run=None):
+    run, feat = backbone if run is None else run, x.feat.double().cpu()
+    same_as_oracle(backbone, lambda: run(x).feat, lambda w: unet_backbone(w, feat, x.coords, depths), 2e-3)
 
 
 def voxels(count, side, device="cpu"):
@@ -65,11 +26,19 @@ def voxels(count, side, device="cpu"):
 
 @pytest.mark.parametrize("training", [True, False])
 def test_equals_dense_convolutions(engine, training, device):
-    check(small(engine=engine).backbone.to(device).train(training), voxels(500, 10, device))
+    check(small(engine=engine).backbone.to(device).train(training), voxels(500, 10, device), (1, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("training", [True, False])
+def test_labels_each_point_from_its_voxels_mean(training, dtype):
+    options, points = {"voxel_size": 0.4, "depths": (2, 1)}, in_type(random_points([200, 0, 1, 60]), dtype)
+    model, tolerance = small(**options).to(dtype).train(training), 1e-8 if dtype == torch.float64 else 1e-3
+    same_as_oracle(model, lambda: model(points).logits, lambda w: unet(w, points, **options), tolerance)
 
 
 def test_equals_dense_convolutions_on_the_kernels(kernels):
-    check(small(encoder=(6, 8), decoder=(7,), depths=(0,)).backbone.to(kernels), voxels(40, 4, kernels))
+    check(small(encoder=(6, 8), decoder=(7,), depths=(0,)).backbone.to(kernels), voxels(40, 4, kernels), (0,))
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -82,7 +51,7 @@ def test_compiles_to_one_graph_once_its_grids_are_built(training):
         x = voxels(count, 8)
         with torch.no_grad():
             backbone(x)
-        check(backbone, x, compiled)
+        check(backbone, x, (1,), compiled)
     assert counter.frame_count == 2  # one for the first size, and one for every other
 
 

@@ -1,25 +1,25 @@
-from copy import deepcopy
-
 import pytest
 import torch
 
 import sparsefuse as sf
 from sparsefuse.nn import APCF, PointLadder, PyramidClassificationHead, PyramidSegmentationHead, SparseLadder
 from sparsefuse.structures import PointTensor
-from tests import point_oracles as oracle
+from tests.layer_oracles import classification_head, context_fusion, same_as_oracle, segmentation_head
 from tests.oracles import close, exact, output_sites, random_coords, random_points, same_gradients, unsettle
+from tests.point_oracles import PointPyramid
+from tests.voxel_oracles import VoxelPyramid
 
 WIDTHS = [5, 8, 6, 7]
-DOWN, UP = [(3, 2), (2, 1), (1, 0)], [(0, 1), (1, 2), (2, 3)]
+POINTS = {"radii": [0.5, 1, 2], "neighbors": [7, 6, 4], "up_neighbors": 5}
 SWITCHES = {
-    "full": ({}, DOWN + UP),
-    "no lowest": ({"lowest": False}, DOWN[:2] + UP[1:]),
-    "no highest": ({"highest": False}, DOWN[1:] + UP[:2]),
-    "no communication": ({"top_down": False, "bottom_up": False}, []),
-    "no top-down": ({"top_down": False}, UP),
-    "no bottom-up": ({"bottom_up": False}, DOWN),
-    "no selection": ({"selection": False}, DOWN + UP),
-    "two stacks": ({"stacks": 2}, (DOWN + UP) * 2),
+    "full": {},
+    "no lowest": {"lowest": False},
+    "no highest": {"highest": False},
+    "no communication": {"top_down": False, "bottom_up": False},
+    "no top-down": {"top_down": False},
+    "no bottom-up": {"bottom_up": False},
+    "no selection": {"selection": False},
+    "two stacks": {"stacks": 2},
 }
 
 
@@ -42,66 +42,65 @@ def point_pyramid():
     return [PointTensor(torch.randn(len(s.coord), w, requires_grad=True), s) for s, w in zip(sets, WIDTHS, strict=True)]
 
 
-def by_cloud(pyramid, compute):
-    """Runs `compute(feats, sites)` on each cloud alone. Returns its levels in the pyramid's order, and their inputs."""
-    feats = exact(*(level.feat for level in pyramid))
-    on_voxels = isinstance(pyramid[0], sf.SparseTensor)
-    sites = [level.coords.cpu() if on_voxels else level.sites.coord.double() for level in pyramid]
-    offset_to_batch = [
-        own[:, 0] if on_voxels else level.clouds.batch for own, level in zip(sites, pyramid, strict=True)
-    ]
-    results = [
-        compute(*([x[o == b] for x, o in zip(part, offset_to_batch, strict=True)] for part in (feats, sites)))
-        for b in (0, 1)
-    ]
-    places = [batch.argsort(stable=True).argsort() for batch in offset_to_batch]
-    return [torch.cat(parts)[rows] for parts, rows in zip(zip(*results, strict=True), places, strict=False)], feats
+def pyramid_and_ladder(kind):
+    return (voxel_pyramid(), None) if kind == "voxels" else (point_pyramid(), PointLadder(**POINTS, filters=4))
 
 
-def check(module, pyramid, carry, order):
-    wide = deepcopy(module).double().cpu()
-    expected, feats = by_cloud(pyramid, lambda feats, sites: oracle.apcf(wide, feats, sites, carry, order))
-    ours = torch.cat([level.feat.flatten() for level in module(pyramid)])
-    inputs = [*(level.feat for level in pyramid), *module.parameters()]
-    same_gradients(ours, inputs, torch.cat([x.flatten() for x in expected]), [*feats, *wide.parameters()], 1e-3)
+def sites_of(pyramid):
+    """As the oracles take them."""
+    if isinstance(pyramid[0], sf.SparseTensor):
+        return VoxelPyramid([level.coords for level in pyramid])
+    return PointPyramid([level.sites.coord.double().split(level.sites.sizes) for level in pyramid], **POINTS)
 
 
+def check(module, pyramid, **switches):
+    def joined(feats):
+        return torch.cat([feat.flatten() for feat in feats])
+
+    same_as_oracle(
+        module,
+        lambda: joined(level.feat for level in module(pyramid)),
+        lambda w, *feats: joined(context_fusion(w, feats, sites_of(pyramid), **switches)),
+        1e-3,
+        [level.feat for level in pyramid],
+    )
+
+
+@pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("name", SWITCHES)
 @pytest.mark.parametrize("kind", ["voxels", "points"])
-def test_every_switch_on_both_kinds_of_pyramid(kind, name):
-    options, order = SWITCHES[name]
-    ladder = None if kind == "voxels" else PointLadder([0.5, 1, 2], [6, 6, 4], 5, filters=4)
-    module = unsettle(APCF(WIDTHS, ladder, **options)).eval()
-    assert any(isinstance(part, sf.nn.SelectionUnit) for part in module.modules()) == bool(
-        order and name != "no selection"
-    )
-    if kind == "voxels":
-        check(module, voxel_pyramid(), oracle.carry_voxels, order)
-    else:
-        check(module, point_pyramid(), oracle.carry_points, order)
+def test_every_switch_on_both_kinds_of_pyramid(kind, name, training):
+    pyramid, ladder = pyramid_and_ladder(kind)
+    check(unsettle(APCF(WIDTHS, ladder, **SWITCHES[name])).train(training), pyramid, **SWITCHES[name])
 
 
 def test_on_every_engine(engine, device):
     module = unsettle(APCF(WIDTHS, SparseLadder(engine=engine))).eval().to(device)
-    check(module, voxel_pyramid(device), oracle.carry_voxels, DOWN + UP)
+    assert {part.name for part in sf.engines.engines_of(module)} == {engine}
+    check(module, voxel_pyramid(device))
 
 
 def test_as_kernels(kernels):
-    check(unsettle(APCF(WIDTHS)).eval().to(kernels), voxel_pyramid(kernels, 40), oracle.carry_voxels, DOWN + UP)
+    check(unsettle(APCF(WIDTHS)).eval().to(kernels), voxel_pyramid(kernels, 40))
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("kind", ["voxels", "points"])
+def test_the_segmentation_head(kind, training):
+    pyramid, ladder = pyramid_and_ladder(kind)
+    head, inputs = unsettle(PyramidSegmentationHead(WIDTHS, 9, ladder)).train(training), [x.feat for x in pyramid]
+    same_as_oracle(
+        head, lambda: head(pyramid), lambda w, *feats: segmentation_head(w, feats, sites_of(pyramid)), 1e-4, inputs
+    )
 
 
 @pytest.mark.parametrize("kind", ["voxels", "points"])
-def test_the_heads(kind):
-    on_voxels = kind == "voxels"
-    pyramid, ladder = (voxel_pyramid(), None) if on_voxels else (point_pyramid(), PointLadder([], []))
-    head = unsettle(PyramidSegmentationHead(WIDTHS, 9, ladder)).eval()
-    wide, spread = deepcopy(head).double(), oracle.copy_to_children if on_voxels else oracle.interpolate
-    (expected,), feats = by_cloud(pyramid, lambda feats, sites: [oracle.segmentation_head(wide, feats, sites, spread)])
-    same_gradients(head(pyramid), [level.feat for level in pyramid], expected, feats)
-
-    offset_to_batch = [level.coords[:, 0] if on_voxels else level.clouds.batch for level in pyramid]
-    maxima = [torch.cat([pyramid[level].feat[offset_to_batch[level] == b].amax(0) for level in (2, 3)]) for b in (0, 1)]
-    close(PyramidClassificationHead(WIDTHS, ladder)(pyramid), torch.stack(maxima))
+def test_the_classification_head(kind):
+    pyramid, ladder = pyramid_and_ladder(kind)
+    inputs = [level.feat for level in pyramid[-2:]]
+    feats = exact(*inputs)
+    expected = classification_head(feats, sites_of(pyramid), clouds=2)
+    same_gradients(PyramidClassificationHead(WIDTHS, ladder)(pyramid), inputs, expected, feats)
 
 
 def test_rows_that_share_a_site_each_get_its_output():

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import sparsefuse as sf
+from tests.layer_oracles import feature_selection, same_as_oracle
 from tests.oracles import Lattice, close, exact, output_sites, random_coords, random_points, same_gradients
 
 
@@ -60,12 +61,24 @@ def test_channel_attention_alone():
     close(layer(points.feat, points.clouds), torch.cat(expected))
 
 
-def test_fsm_on_devoxelized_features():
-    layer, points = sf.nn.FSM(8), random_points([50, 20], channels=8)
-    voxel, rows = torch.randn(4, 8), points.clouds.batch * 2 + torch.randint(2, (70,))
-    close(layer(points.feat, voxel[rows], points.clouds), layer(points.feat, voxel, points.clouds, rows))
+@pytest.mark.parametrize("devoxelized", [True, False])
+def test_fsm_alone(devoxelized):
+    layer, clouds, batch = sf.nn.FSM(16), random_points([50, 20]).clouds, torch.tensor([0] * 50 + [1] * 20)
+    point, voxel = (torch.randn(count, 16, requires_grad=True) for count in (70, 4))
+    rows = batch * 2 + torch.randint(2, (70,))
+    same_as_oracle(
+        layer,
+        lambda: layer(point, voxel[rows], clouds) if devoxelized else layer(point, voxel, clouds, rows),
+        lambda w, point, voxel: feature_selection(w, point, voxel[rows], batch),
+        1e-4,
+        [point, voxel],
+    )
+
+
+def test_fsm_needs_each_points_voxel():
+    points = random_points([50, 20], channels=8)
     with pytest.raises(sf.InputError, match="4 rows of features for 70 points"):
-        layer(points.feat, voxel, points.clouds)
+        sf.nn.FSM(8)(points.feat, torch.randn(4, 8), points.clouds)
 
 
 def test_weights_have_torchs_shapes_on_every_engine(engine):
