@@ -62,7 +62,7 @@ def _note_threads(task, noted, wait):
     total = 0.0
     for step in range(wait):
         total += np.sqrt(total + step)
-    noted[task.number] = task.thread + (total < 0)
+    noted[task.id] = task.thread + (total < 0)
 
 
 @pytest.mark.parametrize("has_openmp", [True, False])

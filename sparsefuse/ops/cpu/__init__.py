@@ -1,4 +1,4 @@
-"""CPU kernels, in Numba. Each launcher fills the outputs of the op of the same name one folder up.
+"""CPU kernels, written in Numba. Each launcher fills the outputs of the op of the same name in `sparsefuse.ops`.
 
-No result depends on the number of threads: tasks are cut by the sizes alone, and partial sums are added in order.
+No result depends on the number of threads: a sum is split by its size alone, and the partial sums are added in order.
 """

@@ -1,4 +1,4 @@
-"""Attentive aggregation. The forward pass goes voxel by voxel, and the backward pass point by point."""
+"""PVC's attentive aggregation. The forward pass loops over voxels, and the backward pass over points."""
 
 import numpy as np
 import torch
@@ -9,14 +9,15 @@ from sparsefuse.ops.cpu.runtime import Kernel, helper
 from sparsefuse.ops.cpu.simd import LANES, fma, load, relu, splat, store, where
 from sparsefuse.ops.dispatch import cdiv
 
-_VOXELS, _POINTS = 32, 128  # in a task
+_TASK_VOXELS = 32
+_TASK_POINTS = 128
 
 
 def aggregate(
     out: Tensor, feat: Tensor, score: Tensor, position: Tensor, coord: Tensor, centres: Tensor, neighbors: Tensor
 ) -> None:
     check_rows(neighbors, min(len(feat), len(score), len(coord)), -1)
-    _forward_kernel[len(centres), _VOXELS](out, feat, score, *_geometry(position, coord, centres), neighbors)
+    _forward_kernel[len(centres), _TASK_VOXELS](out, feat, score, *_geometry(position, coord, centres), neighbors)
 
 
 def aggregate_backward(
@@ -25,11 +26,12 @@ def aggregate_backward(
 ) -> None:  # fmt: skip
     grad_feat, grad_score, grad_position = out
     starts, members = group(neighbors, len(feat))
-    spread = grad.float() / (neighbors >= 0).sum(1, keepdim=True).clamp_(min=1)
-    parts = torch.empty((cdiv(len(feat), _POINTS), 3, feat.shape[1]), dtype=torch.float32)
-    _backward_kernel[len(feat), _POINTS](
-        grad_feat, grad_score, parts.flatten(0, 1), spread, feat, score, *_geometry(position, coord, centres),
-        starts, np.floor_divide(members, neighbors.shape[1], out=members),
+    grad_per_neighbor = grad.float() / (neighbors >= 0).sum(1, keepdim=True).clamp_(min=1)
+    parts = torch.empty((cdiv(len(feat), _TASK_POINTS), 3, feat.shape[1]), dtype=torch.float32)
+    voxels = np.floor_divide(members, neighbors.shape[1], out=members)
+    _backward_kernel[len(feat), _TASK_POINTS](
+        grad_feat, grad_score, parts.flatten(0, 1), grad_per_neighbor, feat, score,
+        *_geometry(position, coord, centres), starts, voxels,
     )  # fmt: skip
     grad_position.copy_(torch.from_numpy(parts.numpy().sum(0).T))
 
@@ -39,7 +41,7 @@ def _geometry(position: Tensor, coord: Tensor, centres: Tensor) -> tuple[Tensor,
 
 
 @helper
-def _offset(coord, point, centres, voxel):
+def _relative_position(coord, point, centres, voxel):
     return coord[point, 0] - centres[voxel, 0], coord[point, 1] - centres[voxel, 1], coord[point, 2] - centres[voxel, 2]
 
 
@@ -47,34 +49,50 @@ def _offset(coord, point, centres, voxel):
 def _forward_kernel(task, out, feat, score, position, coord, centres, neighbors):
     for voxel in range(task.start, task.stop):
         for column in range(0, feat.shape[1], LANES):
-            along_x, along_y, along_z = load(position, 0, column), load(position, 1, column), load(position, 2, column)
-            total, count = splat(0), 0
+            weight_x = load(position, 0, column)
+            weight_y = load(position, 1, column)
+            weight_z = load(position, 2, column)
+            acc = splat(0)
+            count = 0
             for k in range(neighbors.shape[1]):
                 point = neighbors[voxel, k]
                 if point >= 0:
-                    x, y, z = _offset(coord, point, centres, voxel)
-                    attention = fma(along_x, x, fma(along_y, y, fma(along_z, z, load(score, point, column))))
-                    total, count = fma(relu(attention), load(feat, point, column), total), count + 1
-            store(out, voxel, column, total / max(1, count))
+                    x, y, z = _relative_position(coord, point, centres, voxel)
+                    attention = fma(weight_x, x, fma(weight_y, y, fma(weight_z, z, load(score, point, column))))
+                    acc = fma(relu(attention), load(feat, point, column), acc)
+                    count += 1
+            store(out, voxel, column, acc / max(1, count))
 
 
 @Kernel
-def _backward_kernel(task, grad_feat, grad_score, parts, spread, feat, score, position, coord, centres, starts, voxels):
+def _backward_kernel(
+    task, grad_feat, grad_score, parts, grad_per_neighbor, feat, score, position, coord, centres, starts, voxels
+):
+    """`voxels[starts[point] : starts[point + 1]]` are the voxels that have `point` as a neighbour.
+
+    Each task writes its partial sum of the position weights' gradient to three rows of `parts`.
+    """
     for column in range(0, feat.shape[1], LANES):
-        along_x, along_y, along_z = load(position, 0, column), load(position, 1, column), load(position, 2, column)
-        for_x = for_y = for_z = splat(0)
+        weight_x = load(position, 0, column)
+        weight_y = load(position, 1, column)
+        weight_z = load(position, 2, column)
+        acc_x = acc_y = acc_z = splat(0)
         for point in range(task.start, task.stop):
-            own_feat, own_score = load(feat, point, column), load(score, point, column)
-            for_feat = for_score = splat(0)
-            for place in range(starts[point], starts[point + 1]):
-                x, y, z = _offset(coord, point, centres, voxels[place])
-                attention = fma(along_x, x, fma(along_y, y, fma(along_z, z, own_score)))
-                upstream = where(attention > 0, load(spread, voxels[place], column), 0)
-                before_relu = upstream * own_feat
-                for_feat, for_score = fma(upstream, attention, for_feat), for_score + before_relu
-                for_x, for_y, for_z = fma(before_relu, x, for_x), fma(before_relu, y, for_y), fma(before_relu, z, for_z)
-            store(grad_feat, point, column, for_feat)
-            store(grad_score, point, column, for_score)
-        store(parts, 3 * task.number, column, for_x)
-        store(parts, 3 * task.number + 1, column, for_y)
-        store(parts, 3 * task.number + 2, column, for_z)
+            point_feat = load(feat, point, column)
+            point_score = load(score, point, column)
+            acc_feat = acc_score = splat(0)
+            for pair in range(starts[point], starts[point + 1]):
+                x, y, z = _relative_position(coord, point, centres, voxels[pair])
+                attention = fma(weight_x, x, fma(weight_y, y, fma(weight_z, z, point_score)))
+                upstream = where(attention > 0, load(grad_per_neighbor, voxels[pair], column), 0)
+                grad_attention = upstream * point_feat
+                acc_feat = fma(upstream, attention, acc_feat)
+                acc_score = acc_score + grad_attention
+                acc_x = fma(grad_attention, x, acc_x)
+                acc_y = fma(grad_attention, y, acc_y)
+                acc_z = fma(grad_attention, z, acc_z)
+            store(grad_feat, point, column, acc_feat)
+            store(grad_score, point, column, acc_score)
+        store(parts, 3 * task.id, column, acc_x)
+        store(parts, 3 * task.id + 1, column, acc_y)
+        store(parts, 3 * task.id + 2, column, acc_z)

@@ -1,4 +1,4 @@
-"""Points sorted along a Morton curve and cut into buckets, whose boxes let a search skip most of them."""
+"""Points sorted along a Morton curve and split into buckets, whose bounding boxes let a search skip most of them."""
 
 from typing import NamedTuple
 
@@ -7,39 +7,46 @@ import torch
 from torch import Tensor
 
 from sparsefuse.ops.cpu.runtime import Kernel, helper
-from sparsefuse.ops.cpu.simd import load, splat, where, whole_vectors
+from sparsefuse.ops.cpu.simd import load, round_up_to_lanes, splat, where
 from sparsefuse.ops.dispatch import cdiv
 from sparsefuse.ops.keys import sort_keys
 
-_BITS = 7  # of the curve, along each axis
-_SPREAD = np.array([sum((cell >> bit & 1) << 3 * bit for bit in range(_BITS)) for cell in range(1 << _BITS)])
+_MORTON_BITS = 7  # bits of a Morton code for each axis
+# A lookup table that moves bit n of a cell index to bit 3n, so that the three axes can be interleaved.
+_SPREAD_BITS = np.array(
+    [sum((cell >> bit & 1) << 3 * bit for bit in range(_MORTON_BITS)) for cell in range(1 << _MORTON_BITS)]
+)
 
 
 class Buckets(NamedTuple):
-    """Each cloud starts at a whole vector of buckets. Its last bucket is filled up with copies of its last point."""
+    """The points of a batch in buckets of `size` points, with a bounding box for each bucket.
+
+    Each cloud's first bucket is a multiple of `LANES`, so that a vector of boxes never spans two clouds. Its last
+    bucket is padded with copies of its last point.
+    """
 
     points: np.ndarray  # float32 [3, buckets·size]
-    rows: np.ndarray  # int32 [buckets·size]: where each point came from
-    boxes: np.ndarray  # float32 [6, buckets]: the lowest and the highest corner. An unused bucket's is infinitely far.
-    firsts: np.ndarray  # int64 [B + 1]: each cloud's first bucket
+    rows: np.ndarray  # int32 [buckets·size]: each point's row in the input
+    boxes: np.ndarray  # float32 [6, buckets]: the min and max corners, which are infinite for an unused bucket
+    bucket_ptr: np.ndarray  # int64 [B + 1]: each cloud's first bucket
     size: int
 
 
-def bucketed(coord: Tensor | np.ndarray, ptr: np.ndarray) -> Buckets:
-    """Of float32 [N, 3] in clouds."""
-    counts, keys = np.diff(ptr), torch.empty(len(coord), dtype=torch.int64, device="cpu")
-    _morton_kernel[len(counts), 1](keys, coord, ptr, _SPREAD)
-    order = sort_keys(keys, 3 * _BITS + (len(counts) - 1).bit_length())[1]
-    size = 32 * max(
-        1, int(counts.max() ** 0.5) // 96
-    )  # a search reads all boxes and a few buckets, which this balances
-    firsts = np.cumsum([0, *(whole_vectors(cdiv(count, size)) for count in counts.tolist())])
-    total = int(firsts[-1])
+def build_buckets(coord: Tensor | np.ndarray, ptr: np.ndarray) -> Buckets:
+    """Sorts each cloud of float32 `coord` [N, 3] into buckets. `ptr` [B + 1] gives the rows of each cloud."""
+    counts = np.diff(ptr)
+    keys = torch.empty(len(coord), dtype=torch.int64, device="cpu")
+    _morton_kernel[len(counts), 1](keys, coord, ptr, _SPREAD_BITS)
+    order = sort_keys(keys, 3 * _MORTON_BITS + (len(counts) - 1).bit_length())[1]
+    # A search reads every box but only a few buckets. A size that grows as the square root balances the two costs.
+    size = 32 * max(1, int(counts.max() ** 0.5) // 96)
+    bucket_ptr = np.cumsum([0, *(round_up_to_lanes(cdiv(count, size)) for count in counts.tolist())])
+    num_buckets = int(bucket_ptr[-1])
     out = Buckets(
-        np.empty((3, total * size), np.float32),
-        np.empty(total * size, np.int32),
-        np.full((6, total), np.inf, np.float32),
-        firsts,
+        np.empty((3, num_buckets * size), np.float32),
+        np.empty(num_buckets * size, np.int32),
+        np.full((6, num_buckets), np.inf, np.float32),
+        bucket_ptr,
         size,
     )
     _fill_kernel[len(counts), 1](*out, coord, order, ptr)
@@ -47,53 +54,66 @@ def bucketed(coord: Tensor | np.ndarray, ptr: np.ndarray) -> Buckets:
 
 
 @helper
-def larger(a, b):
+def fast_max(a, b):
+    """The larger value in each lane, without the handling of NaN that `simd.maximum` pays for."""
     return where(a > b, a, b)
 
 
 @helper
-def to_points(points, first, x, y, z):
-    """Squared distances to a vector of points."""
+def sq_dist_to_points(points, first, x, y, z):
+    """Squared distances from (x, y, z) to the `LANES` points that start at `first`."""
     dx, dy, dz = load(points, 0, first) - x, load(points, 1, first) - y, load(points, 2, first) - z
     return dx * dx + dy * dy + dz * dz
 
 
 @helper
-def _gap(boxes, axis, first, place):
-    return larger(larger(load(boxes, axis, first) - place, place - load(boxes, 3 + axis, first)), splat(0))
+def _axis_distance(boxes, axis, first, position):
+    return fast_max(fast_max(load(boxes, axis, first) - position, position - load(boxes, 3 + axis, first)), splat(0))
 
 
 @helper
-def to_boxes(boxes, first, x, y, z):
-    """Squared distances to a vector of boxes. Even after rounding, none exceeds that to a point inside."""
-    dx, dy, dz = _gap(boxes, np.intp(0), first, x), _gap(boxes, np.intp(1), first, y), _gap(boxes, np.intp(2), first, z)
+def sq_dist_to_boxes(boxes, first, x, y, z):
+    """Squared distances from (x, y, z) to the `LANES` boxes that start at `first`.
+
+    Even with rounding errors, the distance to a box never exceeds the distance to a point inside it.
+    """
+    dx = _axis_distance(boxes, np.intp(0), first, x)
+    dy = _axis_distance(boxes, np.intp(1), first, y)
+    dz = _axis_distance(boxes, np.intp(2), first, z)
     return dx * dx + dy * dy + dz * dz
 
 
 @Kernel
-def _morton_kernel(task, keys, coord, ptr, spread):
-    start, end, reach = ptr[task.number], ptr[task.number + 1], np.float32(1e-30)
+def _morton_kernel(task, keys, coord, ptr, spread_bits):
+    """A task gives one cloud its sort keys: the cloud's index, then a Morton code in a cube around its first point."""
+    start = ptr[task.id]
+    end = ptr[task.id + 1]
+    radius = np.float32(1e-30)
     for row in range(start, end):
-        x, y, z = coord[row, 0] - coord[start, 0], coord[row, 1] - coord[start, 1], coord[row, 2] - coord[start, 2]
-        reach = max(reach, max(abs(x), abs(y), abs(z)))
-    middle = (len(spread) - 1) / 2
+        x = coord[row, 0] - coord[start, 0]
+        y = coord[row, 1] - coord[start, 1]
+        z = coord[row, 2] - coord[start, 2]
+        radius = max(radius, max(abs(x), abs(y), abs(z)))
+    middle = (len(spread_bits) - 1) / 2
     for row in range(start, end):
-        key = task.number << 3 * _BITS
+        key = task.id << 3 * _MORTON_BITS
         for axis in range(3):
-            place = (coord[row, axis] - coord[start, axis]) * (middle / reach) + middle
-            key |= spread[int(place) if 0 <= place < len(spread) else 0] << axis
+            cell = (coord[row, axis] - coord[start, axis]) * (middle / radius) + middle
+            key |= spread_bits[int(cell) if 0 <= cell < len(spread_bits) else 0] << axis
         keys[row] = key
 
 
 @Kernel
-def _fill_kernel(task, points, rows, boxes, firsts, size, coord, order, ptr):
-    start, end, bucket = ptr[task.number], ptr[task.number + 1], firsts[task.number]
+def _fill_kernel(task, points, rows, boxes, bucket_ptr, size, coord, order, ptr):
+    start = ptr[task.id]
+    end = ptr[task.id + 1]
+    bucket = bucket_ptr[task.id]
     for first in range(start, end, size):
         for axis in range(3):
             low, high = np.float32(np.inf), np.float32(-np.inf)
-            for lane in range(size):
-                rows[bucket * size + lane] = row = order[min(first + lane, end - 1)]
-                points[axis, bucket * size + lane] = value = coord[row, axis]
+            for slot in range(size):
+                rows[bucket * size + slot] = row = order[min(first + slot, end - 1)]
+                points[axis, bucket * size + slot] = value = coord[row, axis]
                 low, high = min(low, value), max(high, value)
             boxes[axis, bucket], boxes[3 + axis, bucket] = low, high
         bucket += 1

@@ -1,4 +1,4 @@
-"""Sparse convolution. Rows are read through their indices: nothing is scattered, and no zero is multiplied."""
+"""Sparse convolution as an implicit GEMM over row indices: nothing is scattered, and no zero is multiplied."""
 
 from torch import Tensor
 

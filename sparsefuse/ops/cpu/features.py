@@ -1,4 +1,4 @@
-"""The loops of the input features."""
+"""Kernels for the data loader's geometric input features."""
 
 import numpy as np
 
@@ -6,84 +6,96 @@ from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.runtime import Kernel
 from sparsefuse.ops.cpu.simd import at
 
-_POINTS = 2048  # in a task
+_TASK_POINTS = 2048
 
 
 def heights_above_lowest(coord: np.ndarray, side: float, most_cells: int, reaches: tuple[int, ...]) -> np.ndarray:
-    """Each point's height above the lowest in ever wider squares: float32 [N, 3] -> [N, len(reaches)].
+    """Each point's height above the lowest point in ever wider squares around it: float32 [N, 3] -> [N, len(reaches)].
 
-    Each square reaches that many more cells to each side. A cell is `side` wide, or wider if `most_cells` of them
-    would not span x or y.
+    The squares lie on an xy grid, and each extends `reaches[i]` cells further to every side than the one before. A cell
+    is `side` wide, or wider if `most_cells` of them would not span x or y.
     """
     coord = np.ascontiguousarray(coord, np.float32)
-    _corners_kernel.serial(corners := np.empty((2, 2), np.float32), coord)
+    corners = np.empty((2, 2), np.float32)
+    _corners_kernel.serial(corners, coord)
     if not np.isfinite(corners).all():
         raise InputError("coordinates must be finite")
     side = max(side, float((corners[1] - corners[0]).max()) / most_cells)
-    first = np.floor(corners[0] / side)
-    grids = np.full((2, *(corners[1] / side + 1e-3 - first).astype(np.int64) + 1), np.inf, np.float32)
-    out, cells = np.empty((len(coord), len(reaches)), np.float32), np.empty(len(coord), np.int64)
-    _heights_kernel.serial(out, cells, grids, coord, np.float32(side), first, np.array(reaches))
+    first_cell = np.floor(corners[0] / side)
+    grid_shape = (corners[1] / side + 1e-3 - first_cell).astype(np.int64) + 1
+    grids = np.full((2, *grid_shape), np.inf, np.float32)
+    out = np.empty((len(coord), len(reaches)), np.float32)
+    cells = np.empty(len(coord), np.int64)
+    _heights_kernel.serial(out, cells, grids, coord, np.float32(side), first_cell, np.array(reaches))
     return out
 
 
 def neighbor_spread(coord: np.ndarray, neighbors: np.ndarray) -> np.ndarray:
-    """The standard deviations of each point's neighbours along the axes, at unit length: [N, 3], [N, K] -> [N, 3]."""
+    """The per-axis standard deviations of each point's neighbours, scaled to unit length: [N, 3], [N, K] -> [N, 3]."""
     out = np.empty((len(neighbors), 3), np.float32)
-    _spread_kernel[len(out), _POINTS](out, np.ascontiguousarray(coord, np.float32), neighbors)
+    _spread_kernel[len(out), _TASK_POINTS](out, np.ascontiguousarray(coord, np.float32), neighbors)
     return out
 
 
 @Kernel
 def _corners_kernel(task, corners, coord):
-    """A NaN makes them NaN."""
+    """Finds the xy bounding box. Its lower corner is NaN if any x or y is not finite.
+
+    `min` and `max` can drop a NaN, so the loop also sums `0·value`, which is zero only for finite values.
+    """
     for axis in range(2):
         low = high = coord[0, axis]
-        poison = np.float32(0)
+        nan_if_not_finite = np.float32(0)
         for row in range(len(coord)):
-            low, high, poison = min(low, coord[row, axis]), max(high, coord[row, axis]), poison + 0 * coord[row, axis]
-        corners[0, axis], corners[1, axis] = low + poison, high
+            low = min(low, coord[row, axis])
+            high = max(high, coord[row, axis])
+            nan_if_not_finite += 0 * coord[row, axis]
+        corners[0, axis], corners[1, axis] = low + nan_if_not_finite, high
 
 
 @Kernel
-def _heights_kernel(task, out, cells, grids, coord, side, first, reaches):
+def _heights_kernel(task, out, cells, grids, coord, side, first_cell, reaches):
+    """Finds each cell's lowest z, then widens it for each reach with a separable minimum filter, along x and then y."""
     _, rows, columns = grids.shape
-    lowest, along_x = at(grids, 0), at(grids, rows * columns)
+    lowest = at(grids, 0)
+    min_along_x = at(grids, rows * columns)
     for point in range(len(coord)):
-        x, y = (
-            coord[point, 0] / side + np.float32(1e-3) - first[0],
-            coord[point, 1] / side + np.float32(1e-3) - first[1],
-        )
+        x = coord[point, 0] / side + np.float32(1e-3) - first_cell[0]
+        y = coord[point, 1] / side + np.float32(1e-3) - first_cell[1]
         cells[point] = cell = min(int(x), rows - 1) * columns + min(int(y), columns - 1)
         lowest[cell] = min(lowest[cell], coord[point, 2])
-    for number in range(len(reaches)):
-        reach = reaches[number]
+    for level in range(len(reaches)):
+        reach = reaches[level]
         for row in range(rows):
-            here = row * columns
+            row_start = row * columns
             for column in range(columns):
-                along_x[here + column] = np.inf
+                min_along_x[row_start + column] = np.inf
             for other in range(max(0, row - reach), min(rows, row + reach + 1)):
                 for column in range(columns):
-                    along_x[here + column] = min(along_x[here + column], lowest[other * columns + column])
+                    min_along_x[row_start + column] = min(
+                        min_along_x[row_start + column], lowest[other * columns + column]
+                    )
         for row in range(rows):
             for shift in range(-reach, reach + 1):
                 for cell in range(row * columns + max(0, -shift), (row + 1) * columns - max(0, shift)):
-                    lowest[cell] = min(lowest[cell], along_x[cell + shift])
+                    lowest[cell] = min(lowest[cell], min_along_x[cell + shift])
         for point in range(len(coord)):
-            out[point, number] = coord[point, 2] - lowest[cells[point]]
+            out[point, level] = coord[point, 2] - lowest[cells[point]]
 
 
 @Kernel
 def _spread_kernel(task, out, coord, neighbors):
     count = neighbors.shape[1]
     for point in range(task.start, task.stop):
-        length = 0.0
+        sq_norm = 0.0
         for axis in range(3):
             total = squares = 0.0
             for k in range(count):
                 offset = np.float64(coord[neighbors[point, k], axis]) - coord[point, axis]
-                total, squares = total + offset, squares + offset * offset
+                total += offset
+                squares += offset * offset
             variance = max(0.0, squares / count - (total / count) ** 2)
-            out[point, axis], length = np.sqrt(variance), length + variance
+            out[point, axis] = np.sqrt(variance)
+            sq_norm += variance
         for axis in range(3):
-            out[point, axis] /= max(np.sqrt(length), 1e-6)
+            out[point, axis] /= max(np.sqrt(sq_norm), 1e-6)

@@ -1,4 +1,4 @@
-"""Weighted sums of a few rows."""
+"""Interpolation: each output row is a weighted sum of a few input rows."""
 
 from torch import Tensor
 
@@ -20,8 +20,8 @@ def interpolate_backward(out: Tensor, grad: Tensor, rows: Tensor, weights: Tenso
 def _forward_kernel(task, out, feat, rows, weights):
     for row in range(task.start, task.stop):
         for column in range(0, feat.shape[1], LANES):
-            total = splat(0)
+            acc = splat(0)
             for k in range(rows.shape[1]):
                 if rows[row, k] >= 0:
-                    total = fma(load(feat, rows[row, k], column), weights[row, k], total)
-            store(out, row, column, total)
+                    acc = fma(load(feat, rows[row, k], column), weights[row, k], acc)
+            store(out, row, column, acc)

@@ -1,4 +1,4 @@
-"""Keys of voxels: their bounds, a radix sort, and the distinct ones."""
+"""Integer keys of voxels: the bounding box of their coordinates, a radix sort, and `unique` with its inverse."""
 
 import numpy as np
 import torch
@@ -8,8 +8,8 @@ from sparsefuse.ops.cpu.runtime import Kernel
 from sparsefuse.ops.cpu.simd import at, on_stack
 from sparsefuse.ops.dispatch import cdiv
 
-_ROWS = 1 << 14
-_DIGIT_BITS = 11
+_TASK_ROWS = 1 << 14
+_MAX_DIGIT_BITS = 11
 
 
 def column_bounds(out: Tensor, coords: Tensor) -> None:
@@ -17,33 +17,38 @@ def column_bounds(out: Tensor, coords: Tensor) -> None:
 
 
 def linear_keys(out: Tensor, coords: Tensor, low: list[int], strides: list[int]) -> None:
-    _keys_kernel[len(coords), _ROWS](out, coords, np.array(low), np.array(strides))
+    _keys_kernel[len(coords), _TASK_ROWS](out, coords, np.array(low), np.array(strides))
 
 
 def sort_keys(out: tuple[Tensor, Tensor], keys: Tensor, bits: int) -> None:
-    passes = max(1, cdiv(bits, _DIGIT_BITS))
-    digit = cdiv(bits, passes)
-    spare = [torch.empty_like(own) for own in out]
-    _sort_kernel.serial(*out, *spare, keys, np.zeros((passes, 1 << digit), np.int64), digit)
+    passes = max(1, cdiv(bits, _MAX_DIGIT_BITS))
+    digit_bits = cdiv(bits, passes)
+    spare = [torch.empty_like(tensor) for tensor in out]
+    _sort_kernel.serial(*out, *spare, keys, np.zeros((passes, 1 << digit_bits), np.int64), digit_bits)
 
 
 def distinct_rows(coords: Tensor, keys: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    ordered = torch.empty_like(keys), torch.empty_like(keys, dtype=torch.int32)
-    sort_keys(ordered, keys, bits)
+    sorted_keys = torch.empty_like(keys)
+    order = torch.empty_like(keys, dtype=torch.int32)
+    sort_keys((sorted_keys, order), keys, bits)
     inverse = torch.empty_like(keys)
-    _number_kernel.serial(inverse, *ordered, count := np.zeros(1, np.int64))
-    return coords.index_select(0, ordered[1][: count[0]]), inverse
+    count = np.zeros(1, np.int64)
+    _unique_kernel.serial(inverse, sorted_keys, order, count)
+    return coords.index_select(0, order[: count[0]]), inverse
 
 
 @Kernel
 def _bounds_kernel(task, out, coords):
-    """Four rows go at a time, as one vector."""
-    low, high, values = on_stack(16, np.int64), on_stack(16, np.int64), at(coords, 0)
+    """Finds the min and max of each column of [N, 4]. It takes four rows at a time, which vectorises as 16 lanes."""
+    low = on_stack(16, np.int64)
+    high = on_stack(16, np.int64)
+    values = at(coords, 0)
     for lane in range(16):
         low[lane] = high[lane] = values[lane % 4]
     for first in range(0, coords.size - 15, 16):
         for lane in range(16):
-            low[lane], high[lane] = min(low[lane], values[first + lane]), max(high[lane], values[first + lane])
+            low[lane] = min(low[lane], values[first + lane])
+            high[lane] = max(high[lane], values[first + lane])
     for axis in range(4):
         out[0, axis] = min(low[axis], low[axis + 4], low[axis + 8], low[axis + 12])
         out[1, axis] = max(high[axis], high[axis + 4], high[axis + 8], high[axis + 12])
@@ -61,37 +66,46 @@ def _keys_kernel(task, out, coords, low, strides):
 
 
 @Kernel
-def _sort_kernel(task, out_keys, out_rows, spare_keys, spare_rows, given, counts, digit):
-    """Stable, from the lowest digit up. Keys that are in order already are only copied."""
-    size, passes, last = len(given), len(counts), counts.shape[1] - 1
-    falls = 0
+def _sort_kernel(task, out_keys, out_rows, spare_keys, spare_rows, in_keys, counts, digit_bits):
+    """A stable radix sort, least significant digit first. Keys that are already sorted are only copied."""
+    size = len(in_keys)
+    passes = len(counts)
+    digit_mask = counts.shape[1] - 1
+    descents = 0
     for row in range(1, size):
-        falls += given[row] < given[row - 1]
-    keys, rows, next_keys, next_rows = at(out_keys, 0), at(out_rows, 0), at(spare_keys, 0), at(spare_rows, 0)
-    if falls and passes % 2:  # so that the last pass writes the outputs
+        descents += in_keys[row] < in_keys[row - 1]
+    keys = at(out_keys, 0)
+    rows = at(out_rows, 0)
+    next_keys = at(spare_keys, 0)
+    next_rows = at(spare_rows, 0)
+    if descents and passes % 2:  # so that the last pass writes the outputs
         keys, rows, next_keys, next_rows = next_keys, next_rows, keys, rows
     for row in range(size):
-        keys[row], rows[row] = given[row], row
-    for number in range(passes if falls else 0):
-        places, shift, total = at(counts, number * (last + 1)), number * digit, 0
+        keys[row], rows[row] = in_keys[row], row
+    for pass_index in range(passes if descents else 0):
+        cursors = at(counts, pass_index * (digit_mask + 1))
+        shift = pass_index * digit_bits
+        total = 0
         for row in range(size):
-            places[keys[row] >> shift & last] += 1
-        for value in range(last + 1):
-            places[value], total = total, total + places[value]
+            cursors[keys[row] >> shift & digit_mask] += 1
+        for value in range(digit_mask + 1):
+            cursors[value], total = total, total + cursors[value]
         for row in range(size):
             key = keys[row]
-            place = places[key >> shift & last]
-            places[key >> shift & last] = place + 1
-            next_keys[place], next_rows[place] = key, rows[row]
+            destination = cursors[key >> shift & digit_mask]
+            cursors[key >> shift & digit_mask] = destination + 1
+            next_keys[destination], next_rows[destination] = key, rows[row]
         keys, rows, next_keys, next_rows = next_keys, next_rows, keys, rows
 
 
 @Kernel
-def _number_kernel(task, inverse, keys, rows, count):
-    """Numbers the runs of equal keys, and leaves one row of each at the front of `rows`."""
-    number, before = -1, -1
-    for place in range(len(keys)):
-        number += keys[place] != before
-        before, row = keys[place], rows[place]
-        inverse[row], rows[number] = number, row
-    count[0] = number + 1
+def _unique_kernel(task, inverse, keys, rows, count):
+    """Numbers the runs of equal sorted keys in `inverse`, and moves one row of each run to the front of `rows`."""
+    unique_id = -1
+    previous_key = -1
+    for index in range(len(keys)):
+        unique_id += keys[index] != previous_key
+        previous_key = keys[index]
+        row = rows[index]
+        inverse[row], rows[unique_id] = unique_id, row
+    count[0] = unique_id + 1

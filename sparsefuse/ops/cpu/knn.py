@@ -1,62 +1,89 @@
-"""The density of points. Each bucket lists the buckets within the radius of its box, and its points visit those."""
+"""Gaussian kernel density of points within a radius.
+
+Each bucket lists the buckets within the radius of its bounding box, and its points search only those.
+"""
 
 import numpy as np
 from torch import Tensor
 
-from sparsefuse.ops.cpu.buckets import bucketed, larger, to_boxes, to_points
-from sparsefuse.ops.cpu.groups import check_clouds
+from sparsefuse.ops.cpu.buckets import build_buckets, fast_max, sq_dist_to_boxes, sq_dist_to_points
+from sparsefuse.ops.cpu.groups import check_ptr
 from sparsefuse.ops.cpu.runtime import Kernel, helper, scratch
-from sparsefuse.ops.cpu.simd import LANES, exp, lane_bits, lane_sum, load, lowest_bit, splat, where
+from sparsefuse.ops.cpu.simd import (
+    LANES,
+    clear_lowest_bit,
+    exp,
+    first_lanes,
+    lane_bits,
+    lane_sum,
+    load,
+    lowest_bit,
+    splat,
+    where,
+)
 
-_BUCKETS = 4  # in a task
+_TASK_BUCKETS = 4
 
 
 def density(
-    out: Tensor, coord: Tensor, _order: Tensor, _owner: Tensor, ptr: Tensor, radius: float, variance: float
+    out: Tensor, coord: Tensor, _order: Tensor, _batch: Tensor, ptr: Tensor, radius: float, variance: float
 ) -> None:
-    check_clouds(ptr, len(coord))
-    buckets = bucketed(coord.float(), ptr.numpy())
-    clouds = np.arange(len(ptr) - 1).repeat(np.diff(buckets.firsts))
-    _density_kernel[len(clouds), _BUCKETS](
-        out, *buckets, clouds, ptr, np.float32(radius * radius), np.float32(-0.5 / variance),
-        scratch(7, len(clouds) + LANES), np.arange(LANES, dtype=np.float32),
+    check_ptr(ptr, len(coord))
+    buckets = build_buckets(coord.float(), ptr.numpy())
+    bucket_cloud = np.arange(len(ptr) - 1).repeat(np.diff(buckets.bucket_ptr))
+    _density_kernel[len(bucket_cloud), _TASK_BUCKETS](
+        out, *buckets, bucket_cloud, ptr, np.float32(radius * radius), np.float32(-0.5 / variance),
+        scratch(7, len(bucket_cloud) + LANES), np.arange(LANES, dtype=np.float32),
     )  # fmt: skip
 
 
 @helper
-def _list_near(near, boxes, own, low, high, limit):
-    """Copies the boxes from `low` to `high` that come within reach of box `own`, above their numbers. Counts them."""
+def _list_nearby_boxes(nearby, boxes, query_box, low, high, sq_radius):
+    """Copies the boxes from `low` to `high` that are within the radius of `query_box` to `nearby`. Returns the count.
+
+    Rows 0 to 5 of `nearby` take the corners, and row 6 takes each bucket's index, counted from `low`.
+    """
     count = 0
     for first in range(low, high, LANES):
         squared = splat(0)
         for axis in range(3):
-            gap = larger(
-                load(boxes, axis, first) - boxes[3 + axis, own], boxes[axis, own] - load(boxes, 3 + axis, first)
+            gap = fast_max(
+                load(boxes, axis, first) - boxes[3 + axis, query_box],
+                boxes[axis, query_box] - load(boxes, 3 + axis, first),
             )
-            squared += larger(gap, splat(0)) * larger(gap, splat(0))
-        within = lane_bits(squared < limit)
+            squared += fast_max(gap, splat(0)) * fast_max(gap, splat(0))
+        within = lane_bits(squared < sq_radius)
         while within:
-            bucket, within = first + lowest_bit(within), within & within - 1
+            bucket = first + lowest_bit(within)
+            within = clear_lowest_bit(within)
             for row in range(6):
-                near[row, count] = boxes[row, bucket]
-            near[6, count], count = bucket - low, count + 1
+                nearby[row, count] = boxes[row, bucket]
+            nearby[6, count] = bucket - low
+            count += 1
     return count
 
 
 @Kernel
-def _density_kernel(task, out, points, rows, boxes, firsts, size, clouds, ptr, limit, rate, near, lanes):
-    near = near[task.thread]
+def _density_kernel(
+    task, out, points, rows, boxes, bucket_ptr, size, bucket_cloud, ptr, sq_radius, exponent_scale, nearby, lane_ids
+):
+    nearby = nearby[task.thread]
     for bucket in range(task.start, task.stop):
-        cloud = clouds[bucket]
-        low, end = firsts[cloud], firsts[cloud] * size + ptr[cloud + 1] - ptr[cloud]
-        count = _list_near(near, boxes, bucket, low, firsts[cloud + 1], limit)
-        for place in range(bucket * size, min(end, (bucket + 1) * size)):
-            x, y, z, total = points[0, place], points[1, place], points[2, place], splat(0)
+        cloud = bucket_cloud[bucket]
+        low = bucket_ptr[cloud]
+        end = bucket_ptr[cloud] * size + ptr[cloud + 1] - ptr[cloud]
+        count = _list_nearby_boxes(nearby, boxes, bucket, low, bucket_ptr[cloud + 1], sq_radius)
+        for point in range(bucket * size, min(end, (bucket + 1) * size)):
+            x, y, z = points[0, point], points[1, point], points[2, point]
+            acc = splat(0)
             for first in range(0, count, LANES):
-                within = lane_bits(to_boxes(near, first, x, y, z) < limit) & (1 << min(LANES, count - first)) - 1
+                within = lane_bits(sq_dist_to_boxes(nearby, first, x, y, z) < sq_radius)
+                within &= first_lanes(min(LANES, count - first))
                 while within:
-                    start, within = (low + int(near[6, first + lowest_bit(within)])) * size, within & within - 1
+                    start = (low + int(nearby[6, first + lowest_bit(within)])) * size
+                    within = clear_lowest_bit(within)
                     for column in range(start, min(end, start + size), LANES):
-                        squared = where(load(lanes, 0, 0) < end - column, to_points(points, column, x, y, z), limit)
-                        total += where(squared < limit, exp(squared * rate), 0)
-            out[rows[place]] = lane_sum(total)
+                        is_valid = load(lane_ids, 0, 0) < end - column
+                        squared = where(is_valid, sq_dist_to_points(points, column, x, y, z), sq_radius)
+                        acc += where(squared < sq_radius, exp(squared * exponent_scale), 0)
+            out[rows[point]] = lane_sum(acc)

@@ -1,4 +1,4 @@
-"""Rows times a stack of matrices: what convolutions and linear layers share."""
+"""The tiled GEMM that convolutions and linear layers share: rows of features times a stack of weight matrices."""
 
 from math import gcd
 
@@ -8,13 +8,13 @@ from torch import Tensor
 
 from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.microkernel import (
-    AHEAD,
-    PANEL_VECTORS,
+    MAX_PANEL_VECTORS,
+    MAX_PREFETCH_LINES,
     add_products,
     append_pairs,
-    is_paired,
     panel_edges,
-    want,
+    queue_prefetch,
+    uses_bf16_dot,
 )
 from sparsefuse.ops.cpu.runtime import Kernel, as_array, helper, or_empty
 from sparsefuse.ops.cpu.simd import LANES, at, load, on_stack, relu, splat, store, transpose
@@ -22,125 +22,160 @@ from sparsefuse.ops.cpu.weights import pack
 from sparsefuse.ops.dispatch import cdiv
 from sparsefuse.ops.packing import packed
 
-_TILE = 256  # output rows whose sums stay in cache
-_SMALL_TILE, _SMALL_WEIGHTS = 48, 1 << 14  # rows whose sums stay in L1, for a dense product with so few words
-_LEAST_WORK = 1 << 18  # multiplications that are worth waking a thread for
-_SUMS = _TILE * PANEL_VECTORS * LANES
-_PAIRS, _COLUMNS = _TILE + LANES, _TILE * LANES
-_DEPTH = 96  # words of a panel of weights that stay in L1
-_LONGEST_RUN = 2048  # rows in a task
-_ENOUGH_TILES = 8  # for each thread. With fewer, each panel of a tile is a task of its own.
+_BLOCK_M = 256  # output rows in a tile, whose accumulators stay in cache
+_SMALL_BLOCK_M = 48  # the same for a dense product with a small weight, so that they stay in L1
+_SMALL_WEIGHT_WORDS = 1 << 14  # the largest weight that counts as small
+_MIN_PARALLEL_WORK = 1 << 18  # a dense product with fewer multiplications is not worth waking a thread for
+_ACC_SIZE = _BLOCK_M * MAX_PANEL_VECTORS * LANES
+_PAIR_LIST_SIZE = _BLOCK_M + LANES
+_TRANSPOSED_TABLE_SIZE = _BLOCK_M * LANES
+_BLOCK_K = 96  # words along the reduction axis, so that a block of a weight panel stays in L1
+_MAX_TASK_ROWS = 2048
+_MIN_TILES_PER_THREAD = 8  # with fewer, each panel of a tile becomes a separate task
 
 
 def multiply(
     out: Tensor, x: Tensor, weight: Tensor, *, table: Tensor | None = None, ptr: Tensor | None = None,
     mirrored: bool = False, bias: Tensor | None = None, residual: Tensor | None = None, relu: bool = False,
 ) -> None:  # fmt: skip
-    """`out[v] = Σ_k weight[k]·x[table[v, k]]`, and then the epilogue: [V_in, C], [K, D, C] -> [V_out, D].
+    """`out[v] = Σ_k weight[k]·x[table[v, k]]`, then bias, residual and ReLU: [V_in, C], [K, D, C] -> [V_out, D].
 
-    Without a table, `weight[k]` serves the rows from `ptr[k]` to `ptr[k + 1]`, by default all of them.
-    `mirrored` reads the weights from last to first.
+    Without a table, `weight[k]` multiplies the rows from `ptr[k]` to `ptr[k + 1]`, by default all of them. `mirrored`
+    reverses the order of the K weight matrices.
     """
-    (offsets, d, c), rows = weight.shape, out.shape[0]
+    offsets, d, c = weight.shape
+    rows = out.shape[0]
     if x.shape[1:] != (c,):
         raise InputError(f"features of shape {list(x.shape)} do not fit a weight with {c} inputs")
     for term, shape in ((bias, (d,)), (residual, (rows, d)), (table, (rows, offsets))):
         if term is not None and term.shape != shape:
             raise InputError(f"a bias, a residual or a table has the shape {list(term.shape)}, not {list(shape)}")
-    if in_pairs := is_paired(x):
+    if bf16_pairs := uses_bf16_dot(x):
         words = as_array(torch.nn.functional.pad(x, (0, 1)) if c % 2 else x).view(np.int32)
     else:
         words = as_array(x.float())
-    panels = len(edges := panel_edges(d)) - 1
-    tile, items, grain = _plan(rows, words.shape[1] * d, panels, is_dense=table is None)
+    edges = panel_edges(d)
+    panels = len(edges) - 1
+    block_m, items, grain = _choose_tiling(rows, words.shape[1] * d, panels, is_dense=table is None)
     indices = or_empty(None, 2, torch.int32) if table is None else as_array(table.int())
+    out_of_range = np.zeros(1, bool)
     _multiply_kernel[items, grain](
-        out, words, packed(pack, weight, in_pairs, mirrored), edges, indices, indices.view(np.float32),
+        out, words, packed(pack, weight, bf16_pairs, mirrored), edges, indices, indices.view(np.float32),
         np.array([0, rows]) if ptr is None else ptr, or_empty(bias, 1, torch.float32),
-        or_empty(residual, 2, out.dtype), relu, tile, strays := np.zeros(1, bool),
+        or_empty(residual, 2, out.dtype), relu, block_m, out_of_range,
     )  # fmt: skip
-    if strays[0]:
+    if out_of_range[0]:
         raise InputError(f"the table names a row past the {len(x)} that the features have")
 
 
-def _plan(rows: int, weights: int, panels: int, is_dense: bool) -> tuple[int, int, int]:
-    """The rows of a tile, the number of items, and the items in a task. No result depends on them."""
-    threads, tile = torch.get_num_threads(), _SMALL_TILE if is_dense and weights <= _SMALL_WEIGHTS else _TILE
-    tiles = cdiv(rows, tile)
-    if is_dense and rows * weights < _LEAST_WORK:
-        return tile, tiles * panels, max(1, tiles * panels)
-    if tiles >= _ENOUGH_TILES * threads:
-        return tile, tiles * panels, panels * min(_LONGEST_RUN // tile, tiles // (_ENOUGH_TILES * threads))
-    step = threads // gcd(threads, panels)  # tiles whose panels the threads share out evenly
-    tile = max(_SMALL_TILE, cdiv(rows, max(1, cdiv(tiles, step) * step)))
-    return tile, cdiv(rows, tile) * panels, 1
+def _choose_tiling(rows: int, weight_words: int, panels: int, is_dense: bool) -> tuple[int, int, int]:
+    """Returns the rows in a tile, and the launch's size and grain. No result depends on these choices."""
+    threads = torch.get_num_threads()
+    block_m = _SMALL_BLOCK_M if is_dense and weight_words <= _SMALL_WEIGHT_WORDS else _BLOCK_M
+    tiles = cdiv(rows, block_m)
+    if is_dense and rows * weight_words < _MIN_PARALLEL_WORK:
+        return block_m, tiles * panels, max(1, tiles * panels)
+    if tiles >= _MIN_TILES_PER_THREAD * threads:
+        tiles_per_task = min(_MAX_TASK_ROWS // block_m, tiles // (_MIN_TILES_PER_THREAD * threads))
+        return block_m, tiles * panels, panels * tiles_per_task
+    tile_multiple = threads // gcd(threads, panels)  # the fewest tiles whose panels divide evenly among the threads
+    block_m = max(_SMALL_BLOCK_M, cdiv(rows, max(1, cdiv(tiles, tile_multiple) * tile_multiple)))
+    return block_m, cdiv(rows, block_m) * panels, 1
 
 
 @helper
-def _transpose_table(columns, table_bits, first, rows, first_offset):
-    """`LANES` offsets of a tile's rows, as square blocks that hold one offset in each vector."""
+def _transpose_table(transposed_table, table_bits, first_row, rows, first_offset):
+    """Transposes `LANES` columns of a tile's table in square blocks, so that each vector holds one kernel offset.
+
+    `table_bits` is the int32 table viewed as float32, the type that vectors hold. Rows past the tile are filled with
+    -1.0, whose bits are also a negative integer and so mean "no neighbour".
+    """
     for top in range(0, rows, LANES):
-        block = at(columns, top * LANES)
-        for n in range(LANES):  # the bits of -1.0 are a negative integer too
-            store(block, 0, n * LANES, load(table_bits, first + top + n, first_offset) if top + n < rows else splat(-1))
+        block = at(transposed_table, top * LANES)
+        for n in range(LANES):
+            entries = load(table_bits, first_row + top + n, first_offset) if top + n < rows else splat(-1)
+            store(block, 0, n * LANES, entries)
         transpose(block)
 
 
 @Kernel
-def _multiply_kernel(task, out, x, weights, edges, table, table_bits, ptr, bias, residual, has_relu, tile, strays):
-    """An item is one panel of one tile. For each offset it lists the tile's pairs, and multiplies only those."""
-    words, panels, sums = x.shape[1], len(edges) - 1, on_stack(_SUMS, np.float32)
-    offsets, steps = table.shape[1] if len(table) else len(ptr) - 1, max(1, (words + _DEPTH - 1) // _DEPTH)
-    sources, targets, ahead = on_stack(_PAIRS, np.int64), on_stack(_PAIRS, np.int64), on_stack(AHEAD, np.int64)
-    columns = on_stack(_COLUMNS, np.float32)
-    for item in range(task.start, task.stop):
-        first, panel = item // panels * tile, item % panels
-        rows, left = min(tile, len(out) - first), edges[panel]
-        width, entries, highest, lines = edges[panel + 1] - left, at(table, first * offsets), -1, 0
-        for entry in range(rows * offsets if len(table) else 0):
-            highest = max(highest, entries[entry])
-        if highest >= len(x):
-            strays[0] = True
-            return
-        # This panel's share of the next tile's rows. Sorted sites go on to read those that follow the highest so far.
-        low, high = panel * tile // panels, (panel + 1) * tile // panels
-        unread, pace = highest + 1 if len(table) else first + tile, len(x) / len(out)
-        lines = want(
-            ahead, lines, x, (unread + int(low * pace)) * words, min(len(x), unread + int(high * pace)) * words
-        )
-        low, high = first + tile + low, first + tile + high
-        lines = want(ahead, lines, out, low * out.shape[1], high * out.shape[1])
-        lines = want(ahead, lines, residual, low * residual.shape[1], high * residual.shape[1])
-        lines_per_turn = lines // (steps * offsets if len(table) else steps) + 1
-        for column in range(0, width, LANES):
-            start_value = load(bias, 0, left + column)
-            for row in range(rows):
-                store(sums, 0, row * width + column, start_value)
+def _multiply_kernel(
+    task, out, x, weights, edges, table, table_bits, ptr, bias, residual, has_relu, block_m, out_of_range
+):
+    """Computes output tiles. An item of the launch is one column panel of one tile of rows.
 
-        for k in range(offsets):
-            count = 0
+    For each kernel offset it lists the tile's (input, output) pairs and multiplies only those. It sets `out_of_range`
+    and stops if the table names a row that `x` does not have.
+    """
+    words = x.shape[1]
+    panels = len(edges) - 1
+    acc = on_stack(_ACC_SIZE, np.float32)
+    offsets = table.shape[1] if len(table) else len(ptr) - 1
+    k_blocks = max(1, (words + _BLOCK_K - 1) // _BLOCK_K)
+    x_rows = on_stack(_PAIR_LIST_SIZE, np.int64)
+    acc_rows = on_stack(_PAIR_LIST_SIZE, np.int64)
+    prefetch_list = on_stack(MAX_PREFETCH_LINES, np.int64)
+    transposed_table = on_stack(_TRANSPOSED_TABLE_SIZE, np.float32)
+    for item in range(task.start, task.stop):
+        first_row = item // panels * block_m
+        panel = item % panels
+        rows = min(block_m, len(out) - first_row)
+        first_column = edges[panel]
+        width = edges[panel + 1] - first_column
+        entries = at(table, first_row * offsets)
+        max_input = -1
+        num_lines = 0
+        for entry in range(rows * offsets if len(table) else 0):
+            max_input = max(max_input, entries[entry])
+        if max_input >= len(x):
+            out_of_range[0] = True
+            return
+
+        # Each panel prefetches its share of the next tile's rows. With sorted sites, the next tile reads the input
+        # rows that follow the highest one read so far.
+        low, high = panel * block_m // panels, (panel + 1) * block_m // panels
+        next_input = max_input + 1 if len(table) else first_row + block_m
+        inputs_per_output = len(x) / len(out)
+        x_start = (next_input + int(low * inputs_per_output)) * words
+        x_stop = min(len(x), next_input + int(high * inputs_per_output)) * words
+        num_lines = queue_prefetch(prefetch_list, num_lines, x, x_start, x_stop)
+        low, high = first_row + block_m + low, first_row + block_m + high
+        num_lines = queue_prefetch(prefetch_list, num_lines, out, low * out.shape[1], high * out.shape[1])
+        num_lines = queue_prefetch(
+            prefetch_list, num_lines, residual, low * residual.shape[1], high * residual.shape[1]
+        )
+        lines_per_call = num_lines // (k_blocks * offsets if len(table) else k_blocks) + 1
+
+        for column in range(0, width, LANES):
+            bias_vector = load(bias, 0, first_column + column)
+            for row in range(rows):
+                store(acc, 0, row * width + column, bias_vector)
+
+        for offset in range(offsets):
+            num_pairs = 0
             if len(table):
-                if k % LANES == 0:
-                    _transpose_table(columns, table_bits, first, rows, k)
+                if offset % LANES == 0:
+                    _transpose_table(transposed_table, table_bits, first_row, rows, offset)
                 for top in range(0, rows, LANES):
-                    inputs = at(columns, (top + k % LANES) * LANES)
-                    count = append_pairs(sources, targets, count, inputs, words, top * width, width)
+                    inputs = at(transposed_table, (top + offset % LANES) * LANES)
+                    num_pairs = append_pairs(x_rows, acc_rows, num_pairs, inputs, words, top * width, width)
             else:
-                for row in range(max(first, ptr[k]), min(first + rows, ptr[k + 1])):
-                    sources[count], targets[count] = row * words, (row - first) * width
-                    count += 1
-            for step in range(steps if count else 0):
-                start, stop = step * words // steps, (step + 1) * words // steps
-                turn = k * steps + step if len(table) else step
-                factors = at(weights, left * offsets * words + (k * words + start) * width)
+                for row in range(max(first_row, ptr[offset]), min(first_row + rows, ptr[offset + 1])):
+                    x_rows[num_pairs], acc_rows[num_pairs] = row * words, (row - first_row) * width
+                    num_pairs += 1
+            for k_block in range(k_blocks if num_pairs else 0):
+                start, stop = k_block * words // k_blocks, (k_block + 1) * words // k_blocks
+                call_index = offset * k_blocks + k_block if len(table) else k_block
+                weight_block = at(weights, first_column * offsets * words + (offset * words + start) * width)
                 add_products(
-                    sums, targets, at(x, start), sources, count, 1, factors, width, stop - start, width // LANES,
-                    ahead, turn * lines_per_turn, min(lines, (turn + 1) * lines_per_turn),
+                    acc, acc_rows, at(x, start), x_rows, num_pairs, 1,
+                    weight_block, width, stop - start, width // LANES,
+                    prefetch_list, call_index * lines_per_call, min(num_lines, (call_index + 1) * lines_per_call),
                 )  # fmt: skip
 
         for row in range(rows):
             for column in range(0, width, LANES):
-                value = load(sums, 0, row * width + column)
+                value = load(acc, 0, row * width + column)
                 if len(residual):
-                    value += load(residual, first + row, left + column)
-                store(out, first + row, left + column, relu(value) if has_relu else value)
+                    value += load(residual, first_row + row, first_column + column)
+                store(out, first_row + row, first_column + column, relu(value) if has_relu else value)

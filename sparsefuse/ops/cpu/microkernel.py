@@ -1,7 +1,7 @@
-"""The inner loop of every matrix product: a block of sums that stays in registers, as vector IR.
+"""The GEMM microkernel, in vector IR: the inner loop of every matrix product, with its accumulators in registers.
 
-A product's columns are cut into panels of a few vectors. A word is a float32 value, or two bfloat16 ones where the
-processor multiplies those.
+The output's columns are split into panels that are a few vectors wide. The reduction axis is counted in 32-bit words: a
+word is one float32 value, or two bfloat16 values on a processor with a bfloat16 dot product.
 """
 
 from collections.abc import Callable
@@ -22,71 +22,81 @@ from sparsefuse.ops.cpu.simd import (
     HAS_BFLOAT16_DOT,
     I32,
     I64,
+    INTS,
     LANES,
     REGISTERS,
-    WORDS,
     broadcast,
-    call,
+    call_intrinsic,
+    int_min,
     multiply_add,
-    smaller,
 )
 from sparsefuse.ops.dispatch import cdiv
 
-# The rows of a block, by how many vectors wide it is. Its sums, one row of `b` and one value of `a` fill the registers.
-_BLOCK_ROWS = {1: 8, 2: 8, 3: 8, 4: 6, 5: 5} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4}
-PANEL_VECTORS = max(_BLOCK_ROWS)
-AHEAD = 4096  # cache lines that are fetched ahead, at most
-_LINE = 64  # bytes
+# The rows of a register block, by its width in vectors. They are chosen so that the accumulators, one row of `b` and
+# one value of `a` fill the registers.
+_BLOCK_M_BY_VECTORS = {1: 8, 2: 8, 3: 8, 4: 6, 5: 5} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4}
+MAX_PANEL_VECTORS = max(_BLOCK_M_BY_VECTORS)
+MAX_PREFETCH_LINES = 4096  # the capacity of a prefetch list, in cache lines
+_CACHE_LINE_BYTES = 64
 
 
-def is_paired(x: Tensor) -> bool:
-    """Whether its words hold two values."""
+def uses_bf16_dot(x: Tensor) -> bool:
+    """Whether `x` is multiplied with the bfloat16 dot product, so that each word holds two values."""
     return HAS_BFLOAT16_DOT and x.dtype == torch.bfloat16
 
 
 @cache
 def panel_edges(columns: int) -> np.ndarray:
-    """The first column of each panel, and the end of the last. They are as few and as even as can be."""
+    """Splits columns into as few and as even panels as possible. Returns where each starts and where the last ends."""
     vectors = cdiv(columns, LANES)
-    panels = cdiv(vectors, PANEL_VECTORS)
+    panels = cdiv(vectors, MAX_PANEL_VECTORS)
     return np.arange(panels + 1) * vectors // max(1, panels) * LANES
 
 
 @helper
-def want(ahead, lines, x, start, stop):
-    """Adds the cache lines of `x.flat[start:stop]` to the `lines` addresses in `ahead`, and returns their new count."""
-    count = min(AHEAD - lines, ((stop - start) * x.itemsize + _LINE - 1) // _LINE)
+def queue_prefetch(prefetch_list, num_lines, x, start, stop):
+    """Appends the addresses of the cache lines of `x.flat[start:stop]` to a prefetch list for `add_products`.
+
+    The list holds `num_lines` addresses so far. Returns its new length; lines that do not fit are dropped.
+    """
+    needed = ((stop - start) * x.itemsize + _CACHE_LINE_BYTES - 1) // _CACHE_LINE_BYTES
+    count = min(MAX_PREFETCH_LINES - num_lines, needed)
     for line in range(count):
-        ahead[lines + line] = np.intp(x.ctypes.data) + start * x.itemsize + line * _LINE
-    return lines + max(0, count)
+        prefetch_list[num_lines + line] = np.intp(x.ctypes.data) + start * x.itemsize + line * _CACHE_LINE_BYTES
+    return num_lines + max(0, count)
 
 
 @intrinsic
-def append_pairs(typing, a_rows, out_rows, count, entries, a_step, first_out_row, out_step):
-    """Extends the lists that `add_products` takes by `LANES` entries of one table column, and returns their new length.
+def append_pairs(typing, a_rows, out_rows, count, entries, a_stride, first_out_row, out_stride):
+    """Appends the (input, output) pairs among `LANES` entries of a table column to the row lists of `add_products`.
 
-    An entry is an int32 input row, or negative for none. Each list needs room for `LANES` values past its end.
+    An entry is an int32 input row, or negative if there is none. The lists hold `count` offsets so far, and each needs
+    space for `LANES` more. Returns their new length.
     """
 
     def generate(context, builder, signature, values):
-        a_rows, out_rows, count, entries, a_step, first_out_row, out_step = values
-        inputs = builder.load(builder.bitcast(entries, WORDS.as_pointer()))
-        is_present, lanes = builder.icmp_signed(">=", inputs, WORDS(None)), WORDS(list(range(LANES)))
+        a_rows, out_rows, count, entries, a_stride, first_out_row, out_stride = values
+        inputs = builder.load(builder.bitcast(entries, INTS.as_pointer()))
+        is_present = builder.icmp_signed(">=", inputs, INTS(None))
+        lanes = INTS(list(range(LANES)))
 
-        def append(count: ir.Value, a_row: ir.Value, lane: ir.Value, like: Callable[[ir.Value], ir.Value]) -> None:
-            wide = like(count).type
-            out_row = builder.add(like(first_out_row), builder.mul(builder.zext(lane, wide), like(out_step)))
-            for rows, value in ((a_rows, builder.mul(builder.zext(a_row, wide), like(a_step))), (out_rows, out_row)):
-                builder.store(value, builder.bitcast(builder.gep(rows, [count]), wide.as_pointer()), align=8)
+        def append(count: ir.Value, a_row: ir.Value, lane: ir.Value, expand: Callable[[ir.Value], ir.Value]) -> None:
+            index_type = expand(count).type
+            out_offset = builder.mul(builder.zext(lane, index_type), expand(out_stride))
+            out_row = builder.add(expand(first_out_row), out_offset)
+            a_offset = builder.mul(builder.zext(a_row, index_type), expand(a_stride))
+            for rows, value in ((a_rows, a_offset), (out_rows, out_row)):
+                builder.store(value, builder.bitcast(builder.gep(rows, [count]), index_type.as_pointer()), align=8)
 
         if LANES == 16:  # AVX-512 moves the present lanes to the front in one instruction
             a_row, lane = (
-                call(builder, "llvm.x86.avx512.mask.compress.v16i32", WORDS, vector, vector, is_present)
+                call_intrinsic(builder, "llvm.x86.avx512.mask.compress.v16i32", INTS, vector, vector, is_present)
                 for vector in (inputs, lanes)
             )
             append(count, a_row, lane, partial(broadcast, builder))
             return builder.add(count, builder.ctpop(builder.zext(builder.bitcast(is_present, ir.IntType(LANES)), I64)))
-        for lane in map(I32, range(LANES)):  # an absent entry is written too, and overwritten, which needs no branch
+        # To avoid a branch, an absent entry is written too, and the next entry overwrites it.
+        for lane in map(I32, range(LANES)):
             append(count, builder.extract_element(inputs, lane), lane, lambda value: value)
             count = builder.add(count, builder.zext(builder.extract_element(is_present, lane), I64))
         return count
@@ -96,75 +106,84 @@ def append_pairs(typing, a_rows, out_rows, count, entries, a_step, first_out_row
 
 @intrinsic
 def add_products(
-    typing, out, out_rows, a, a_rows, rows, a_step, b, b_step, depth, vectors, ahead, first_line, end_line
+    typing, out, out_rows, a, a_rows, rows, a_stride, b, b_stride, depth, vectors, prefetch_list, first_line, end_line
 ):
-    """`out[out_rows[r]:] += Σ_i a[a_rows[r] + i·a_step]·b[i·b_step:]`, for `r < rows` and `i < depth`.
+    """`out[out_rows[r]:] += Σ_i a[a_rows[r] + i·a_stride]·b[i·b_stride:]`, for `r < rows` and `i < depth`.
 
-    The slices are `vectors·LANES` wide, and no two rows of `out` may be the same. If `a` points to int32, each of
-    its words and of `b`'s holds two bfloat16 values that follow each other along `i`. Between its blocks it
-    prefetches the addresses `ahead[first_line:end_line]`, so that memory works while it multiplies.
+    The slices are `vectors·LANES` wide, and no two rows of `out` may be the same. If `a` points to int32, each word of
+    `a` and `b` holds two bfloat16 values that are consecutive along `i`. The addresses in
+    `prefetch_list[first_line:end_line]` are prefetched between register blocks, so that loads overlap the arithmetic.
     """
 
     def generate(context, builder, signature, values):
-        *operands, vectors, ahead, first_line, end_line = values
-        ahead, lines = builder.gep(ahead, [first_line]), builder.sub(end_line, first_line)
-        rows, done = operands[4], builder.append_basic_block()
-        lines_per_row = builder.sdiv(builder.add(lines, rows), call(builder, "llvm.smax.i64", I64, rows, I64(1)))
+        *operands, vectors, prefetch_list, first_line, end_line = values
+        prefetch_list = builder.gep(prefetch_list, [first_line])
+        num_lines = builder.sub(end_line, first_line)
+        rows = operands[4]
+        done = builder.append_basic_block()
+        lines_per_row = builder.sdiv(
+            builder.add(num_lines, rows), call_intrinsic(builder, "llvm.smax.i64", I64, rows, I64(1))
+        )
         switch = builder.switch(vectors, done)
-        for width, height in _BLOCK_ROWS.items():
-            switch.add_case(I64(width), case := builder.append_basic_block())
+        for block_vectors, block_m in _BLOCK_M_BY_VECTORS.items():
+            switch.add_case(I64(block_vectors), case := builder.append_basic_block())
             builder.position_at_end(case)
-            with cgutils.for_range_slice(builder, I64(0), rows, I64(height)) as (first, _):
-                start, stop = (builder.mul(builder.add(first, I64(row)), lines_per_row) for row in (0, height))
-                _prefetch(builder, ahead, start, smaller(builder, stop, lines))
-                _block(builder, first, height, width, *operands)
+            with cgutils.for_range_slice(builder, I64(0), rows, I64(block_m)) as (first, _):
+                start, stop = (builder.mul(builder.add(first, I64(row)), lines_per_row) for row in (0, block_m))
+                _prefetch(builder, prefetch_list, start, int_min(builder, stop, num_lines))
+                _register_block(builder, first, block_m, block_vectors, *operands)
             builder.branch(done)
         builder.position_at_end(done)
 
     size = types.intp
-    return types.void(out, out_rows, a, a_rows, size, size, b, size, size, size, ahead, size, size), generate
+    return types.void(out, out_rows, a, a_rows, size, size, b, size, size, size, prefetch_list, size, size), generate
 
 
 def _prefetch(builder: ir.IRBuilder, addresses: ir.Value, start: ir.Value, stop: ir.Value) -> None:
     with cgutils.for_range_slice(builder, start, stop, I64(1)) as (line, _):
-        place = builder.inttoptr(builder.load(builder.gep(addresses, [line])), cgutils.voidptr_t)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))  # to read data, into L2
+        address = builder.inttoptr(builder.load(builder.gep(addresses, [line])), cgutils.voidptr_t)
+        # The three constants ask for a read, into L2, of data and not instructions.
+        call_intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
-def _block(builder: ir.IRBuilder, first: ir.Value, height: int, width: int, *values: Any) -> None:
-    """A last block that is not full repeats its last row. All sums are read before any is written, so that is safe."""
-    out, out_rows, a, a_rows, rows, a_step, b, b_step, depth = values
+def _register_block(builder: ir.IRBuilder, first: ir.Value, block_m: int, block_vectors: int, *values: Any) -> None:
+    """Emits the product for `block_m` rows from row `first`, with `block_vectors` accumulators for each row.
+
+    A last block that is not full repeats its last row. That is safe because all outputs are read before any is written.
+    """
+    out, out_rows, a, a_rows, rows, a_stride, b, b_stride, depth = values
 
     def row_starts(base: ir.Value, offsets: ir.Value) -> list[ir.Value]:
         last = builder.sub(rows, I64(1))
-        numbers = [smaller(builder, builder.add(first, I64(row)), last) for row in range(height)]
-        return [builder.gep(base, [builder.load(builder.gep(offsets, [number]))]) for number in numbers]
+        indices = [int_min(builder, builder.add(first, I64(row)), last) for row in range(block_m)]
+        return [builder.gep(base, [builder.load(builder.gep(offsets, [index]))]) for index in indices]
 
     def vectors_at(start: ir.Value) -> list[ir.Value]:
-        return [builder.bitcast(builder.gep(start, [I64(n * LANES)]), FLOATS.as_pointer()) for n in range(width)]
-
-    sources = row_starts(a, a_rows)
-    sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(width)] for _ in range(height)]
-    with cgutils.for_range(builder, depth) as loop:
-        factors = [
-            builder.load(place, align=4) for place in vectors_at(builder.gep(b, [builder.mul(loop.index, b_step)]))
+        return [
+            builder.bitcast(builder.gep(start, [I64(n * LANES)]), FLOATS.as_pointer()) for n in range(block_vectors)
         ]
-        along = builder.mul(loop.index, a_step)
-        for source, line in zip(sources, sums, strict=True):
-            value = broadcast(builder, builder.load(builder.gep(source, [along])))
-            for factor, total in zip(factors, line, strict=True):
-                builder.store(_product_added(builder, value, factor, builder.load(total)), total)
+
+    a_starts = row_starts(a, a_rows)
+    accs = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(block_vectors)] for _ in range(block_m)]
+    with cgutils.for_range(builder, depth) as loop:
+        b_row = builder.gep(b, [builder.mul(loop.index, b_stride)])
+        b_vectors = [builder.load(pointer, align=4) for pointer in vectors_at(b_row)]
+        a_offset = builder.mul(loop.index, a_stride)
+        for a_start, acc_row in zip(a_starts, accs, strict=True):
+            a_value = broadcast(builder, builder.load(builder.gep(a_start, [a_offset])))
+            for b_vector, acc in zip(b_vectors, acc_row, strict=True):
+                builder.store(_accumulate(builder, a_value, b_vector, builder.load(acc)), acc)
 
     results = [
-        (builder.fadd(builder.load(place, align=4), builder.load(total)), place)
-        for start, line in zip(row_starts(out, out_rows), sums, strict=True)
-        for place, total in zip(vectors_at(start), line, strict=True)
+        (builder.fadd(builder.load(pointer, align=4), builder.load(acc)), pointer)
+        for start, acc_row in zip(row_starts(out, out_rows), accs, strict=True)
+        for pointer, acc in zip(vectors_at(start), acc_row, strict=True)
     ]
-    for result, place in results:
-        builder.store(result, place, align=4)
+    for result, pointer in results:
+        builder.store(result, pointer, align=4)
 
 
-def _product_added(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+def _accumulate(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, acc: ir.Value) -> ir.Value:
     if a.type == FLOATS:
-        return multiply_add(builder, a, b, total)
-    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, a, builder.bitcast(b, WORDS))
+        return multiply_add(builder, a, b, acc)
+    return call_intrinsic(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, acc, a, builder.bitcast(b, INTS))

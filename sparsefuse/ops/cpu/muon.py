@@ -1,18 +1,19 @@
-"""Muon's step for all weights in one launch. A task takes one weight from its gradient to its new values.
+"""Muon's step for all weights in one launch. Each task updates one weight.
 
-A weight goes by in slices that hold all of its shorter side: once for the Gram matrix, and once for the step.
+A weight is processed in slices along its longer side, in two passes: the first sums the Gram matrix, and the second
+applies the update. Between them, the Newton-Schulz rounds run on the small Gram matrix alone.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.cpu.runtime import Kernel, helper, routine, scratch
+from sparsefuse.ops.cpu.runtime import Kernel, inline, routine, scratch
 from sparsefuse.ops.cpu.simd import LANES, fma, load, matrix_at, store
-from sparsefuse.ops.cpu.small import add_product, clear, pitch, product, room_for, transpose_into
+from sparsefuse.ops.cpu.small import add_product, clear, padded_matrix, padded_size, product, transpose_into
 from sparsefuse.ops.muon import FLOOR, QUINTIC, ROUNDS
 
-_SLICE = 192  # of the longer side
+_SLICE_LENGTH = 192  # rows or columns in one slice of a weight's longer side
 
 
 def step(
@@ -24,108 +25,155 @@ def step(
     decay: float,
     rate: float,
 ) -> None:
-    given = sorted(zip(weights, grads, means, strict=True), key=lambda own: -_work(*_sides(own[0])))
-    plain = [[tensor.detach().float().contiguous() for tensor in own] for own in given]
-    table = np.array([[*(tensor.data_ptr() for tensor in own), *_sides(own[0])] for own in plain], np.int64)
-    side = max(_SLICE, int(table[:, 3:].min(1).max()))
-    _step_kernel[len(table), 1](table, scratch(4, room_for(side, side)), float(momentum), float(decay), float(rate))
-    for (weight, _, mean), (new_weight, _, new_mean) in zip(given, plain, strict=True):
+    # The costliest weights go first, so that the threads finish at about the same time.
+    originals = sorted(
+        zip(weights, grads, means, strict=True), key=lambda triple: -_estimated_cost(*_matrix_shape(triple[0]))
+    )
+    contiguous = [[tensor.detach().float().contiguous() for tensor in triple] for triple in originals]
+    table = np.array(
+        [[*(tensor.data_ptr() for tensor in triple), *_matrix_shape(triple[0])] for triple in contiguous], np.int64
+    )
+    max_side = max(_SLICE_LENGTH, int(table[:, 3:].min(1).max()))
+    _step_kernel[len(table), 1](
+        table, scratch(4, padded_size(max_side, max_side)), float(momentum), float(decay), float(rate)
+    )
+    for (weight, _, mean), (new_weight, _, new_mean) in zip(originals, contiguous, strict=True):
         if new_weight.data_ptr() != weight.data_ptr() or new_mean.data_ptr() != mean.data_ptr():
-            weight.copy_(new_weight), mean.copy_(new_mean)
+            weight.copy_(new_weight)
+            mean.copy_(new_mean)
     torch.autograd.graph.increment_version(weights)
 
 
-def _sides(weight: Tensor) -> tuple[int, int]:
+def _matrix_shape(weight: Tensor) -> tuple[int, int]:
     return weight.shape[0], weight.numel() // weight.shape[0]
 
 
-def _work(rows: int, columns: int) -> int:
-    short = min(rows, columns)
-    return short**2 * (2 * max(rows, columns) + 4 * ROUNDS * short)
+def _estimated_cost(rows: int, columns: int) -> int:
+    short_side = min(rows, columns)
+    return short_side**2 * (2 * max(rows, columns) + 4 * ROUNDS * short_side)
 
 
 @routine
-def _look_ahead(out, grad, mean, top, left, momentum, moves_mean):
-    """The gradient moved towards its mean, from `[top, left]` on. The first pass moves that mean towards it first."""
+def _nesterov_direction(out, grad, mean, top, left, momentum, updates_mean):
+    """Fills `out` with `lerp(grad, mean, momentum)` for the slice that starts at `[top, left]`.
+
+    With `updates_mean`, the running mean is first moved towards the gradient, in place.
+    """
     for row in range(len(out)):
         for column in range(0, out.shape[1], LANES):
-            now, running = load(grad, top + row, left + column), load(mean, top + row, left + column)
-            if moves_mean:
-                running = fma(now - running, 1 - momentum, running)
+            gradient = load(grad, top + row, left + column)
+            running = load(mean, top + row, left + column)
+            if updates_mean:
+                running = fma(gradient - running, 1 - momentum, running)
                 store(mean, top + row, left + column, running)
-            store(out, row, column, fma(running - now, momentum, now))
+            store(out, row, column, fma(running - gradient, momentum, gradient))
 
 
 @routine
-def _combine(out, top, left, kept, x, added):
-    """`out = kept·out + added·x`, from `[top, left]` on."""
+def _scale_and_add(out, top, left, beta, x, alpha):
+    """`out = beta·out + alpha·x`, on the block of `out` that starts at `[top, left]`."""
     for row in range(len(x)):
         for column in range(0, x.shape[1], LANES):
-            before = load(out, top + row, left + column) * kept
-            store(out, top + row, left + column, fma(load(x, row, column), added, before))
+            scaled = load(out, top + row, left + column) * beta
+            store(out, top + row, left + column, fma(load(x, row, column), alpha, scaled))
 
 
-@helper
-def _rounds(gram, factor, total, spare):
-    """Replaces the Gram matrix by the product of all rounds' factors."""
-    origin, (a, b, c) = np.intp(0), QUINTIC
-    for number in range(ROUNDS):
+@inline
+def _sum_gram(gram, grad, mean, momentum, buffers):
+    """Updates the running mean, and fills `gram` with the Gram matrix of the direction along its shorter side."""
+    short_side, long_side = min(grad.shape), max(grad.shape)
+    is_tall = grad.shape[0] > grad.shape[1]
+    clear(gram)
+    for start in range(0, long_side, _SLICE_LENGTH):
+        count = min(_SLICE_LENGTH, long_side - start)
+        top, left = (start, 0) if is_tall else (0, start)
+        wide = padded_matrix(buffers[1], short_side, count)
+        tall = padded_matrix(buffers[3], count, short_side)
+        direction, transposed = (tall, wide) if is_tall else (wide, tall)
+        _nesterov_direction(direction, grad, mean, top, left, momentum, np.bool_(True))
+        transpose_into(transposed, direction)
+        add_product(gram, wide, tall)
+
+
+@inline
+def _normalize_gram(gram):
+    """Rescales `gram` as if the direction had a Frobenius norm of one, and returns the direction's scale factor."""
+    trace = 0.0
+    for row in range(len(gram)):
+        trace += gram[row, row]
+    scale = 1 / (np.sqrt(trace) + FLOOR)
+    origin = np.intp(0)  # Numba would compile the callee again for a literal 0
+    _scale_and_add(gram, origin, origin, scale * scale, gram, 0.0)
+    return scale
+
+
+@inline
+def _newton_schulz(gram, factor, total, spare):
+    """Runs the Newton-Schulz rounds, and replaces `gram` by the product of their factors `a·I + b·gram + c·gram²`.
+
+    That product orthogonalizes the matrix that `gram` came from. The other three arguments are scratch matrices.
+    """
+    origin = np.intp(0)
+    a, b, c = QUINTIC
+    for iteration in range(ROUNDS):
         product(factor, gram, gram)
-        _combine(factor, origin, origin, c, gram, b)
+        _scale_and_add(factor, origin, origin, c, gram, b)
         for row in range(len(factor)):
             factor[row, row] += a
-        if number == ROUNDS - 1:
+        if iteration == ROUNDS - 1:
             product(gram, factor, total)
             return
         product(spare, factor, gram)
         product(gram, spare, factor)
-        if number == 0:
+        if iteration == 0:
             total, factor = factor, total
         else:
             product(spare, factor, total)
             total, spare = spare, total
 
 
-@Kernel
-def _step_kernel(task, table, room, momentum, decay, rate):
-    """A row of `table` holds the addresses of a weight, its gradient and its mean, and their rows and columns."""
-    own, room, origin = table[task.number], room[task.thread], np.intp(0)
-    rows, columns = own[3], own[4]
-    weight, grad = matrix_at(own[0], rows, columns, columns, 1), matrix_at(own[1], rows, columns, columns, 1)
-    mean = matrix_at(own[2], rows, columns, columns, 1)
-    size, length, is_tall = min(rows, columns), max(rows, columns), rows > columns
-    gram = matrix_at(room[0], size, size, pitch(size), 1)
-    clear(gram)
-    for is_first_pass in (True, False):
-        for start in range(0, length, _SLICE):
-            count, top, left = min(_SLICE, length - start), start * is_tall, start * (not is_tall)
-            wide, moved = (
-                matrix_at(room[1], size, count, pitch(count), 1),
-                matrix_at(room[2], size, count, pitch(count), 1),
-            )
-            tall = matrix_at(room[3], count, size, pitch(size), 1)
-            _look_ahead(tall if is_tall else wide, grad, mean, top, left, momentum, is_first_pass)
-            if is_tall:
-                transpose_into(wide, tall)
-            elif is_first_pass:
-                transpose_into(tall, wide)
-            if is_first_pass:
-                add_product(gram, wide, tall)
-                continue
-            product(moved, gram, wide)
-            if is_tall:
-                transpose_into(tall, moved)
-            _combine(weight, top, left, decay, tall if is_tall else moved, rate)
+@inline
+def _update_weight(weight, grad, mean, orthogonalizer, momentum, decay, step_size, buffers):
+    """`weight = decay·weight + step_size·orthogonalizer·direction`, with the product along the shorter side."""
+    short_side, long_side = min(weight.shape), max(weight.shape)
+    is_tall = weight.shape[0] > weight.shape[1]
+    for start in range(0, long_side, _SLICE_LENGTH):
+        count = min(_SLICE_LENGTH, long_side - start)
+        top, left = (start, 0) if is_tall else (0, start)
+        wide = padded_matrix(buffers[1], short_side, count)
+        update = padded_matrix(buffers[2], short_side, count)
+        tall = padded_matrix(buffers[3], count, short_side)
+        _nesterov_direction(tall if is_tall else wide, grad, mean, top, left, momentum, np.bool_(False))
+        if is_tall:
+            transpose_into(wide, tall)
+        product(update, orthogonalizer, wide)
+        if is_tall:
+            transpose_into(tall, update)
+        _scale_and_add(weight, top, left, decay, tall if is_tall else update, step_size)
 
-        if is_first_pass:
-            trace = 0.0
-            for row in range(size):
-                trace += gram[row, row]
-            scale = 1 / (np.sqrt(trace) + FLOOR)
-            rate *= -np.sqrt(length) * scale
-            _combine(gram, origin, origin, scale * scale, gram, 0.0)
-            factor, total = (
-                matrix_at(room[1], size, size, pitch(size), 1),
-                matrix_at(room[2], size, size, pitch(size), 1),
-            )
-            _rounds(gram, factor, total, matrix_at(room[3], size, size, pitch(size), 1))
+
+@Kernel
+def _step_kernel(task, table, thread_buffers, momentum, decay, rate):
+    """A row of `table` holds the addresses of a weight, its gradient and its running mean, then its rows and columns.
+
+    Each thread has four buffers. The first holds the Gram matrix throughout, and each step reuses the others.
+    """
+    entry = table[task.id]
+    buffers = thread_buffers[task.thread]
+    rows, columns = entry[3], entry[4]
+    weight = matrix_at(entry[0], rows, columns, columns, 1)
+    grad = matrix_at(entry[1], rows, columns, columns, 1)
+    mean = matrix_at(entry[2], rows, columns, columns, 1)
+    short_side, long_side = min(rows, columns), max(rows, columns)
+
+    gram = padded_matrix(buffers[0], short_side, short_side)
+    _sum_gram(gram, grad, mean, momentum, buffers)
+    scale = _normalize_gram(gram)
+
+    factor = padded_matrix(buffers[1], short_side, short_side)
+    total = padded_matrix(buffers[2], short_side, short_side)
+    spare = padded_matrix(buffers[3], short_side, short_side)
+    _newton_schulz(gram, factor, total, spare)
+
+    step_size = rate * (-np.sqrt(long_side) * scale)
+    _update_weight(weight, grad, mean, gram, momentum, decay, step_size, buffers)

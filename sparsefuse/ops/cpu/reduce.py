@@ -1,4 +1,4 @@
-"""Reductions of rows into groups."""
+"""Scatter reductions (sum, mean and max) of rows into groups."""
 
 from torch import Tensor
 
@@ -21,11 +21,13 @@ def max_backward(out: Tensor, grad: Tensor, x: Tensor, maxima: Tensor, rows: Ten
 
 @Kernel
 def _max_backward_kernel(task, out, grad, x, maxima, starts, members):
+    """Divides each group's gradient equally among the rows that tie for its maximum."""
     for row in range(task.start, task.stop):
         for column in range(0, x.shape[1], LANES):
-            largest, ties = load(maxima, row, column), splat(0)
-            for place in range(starts[row], starts[row + 1]):
-                ties += where(load(x, members[place], column) == largest, 1, 0)
+            largest = load(maxima, row, column)
+            ties = splat(0)
+            for index in range(starts[row], starts[row + 1]):
+                ties += where(load(x, members[index], column) == largest, 1, 0)
             share = load(grad, row, column) / ties
-            for place in range(starts[row], starts[row + 1]):
-                store(out, members[place], column, where(load(x, members[place], column) == largest, share, 0))
+            for index in range(starts[row], starts[row + 1]):
+                store(out, members[index], column, where(load(x, members[index], column) == largest, share, 0))

@@ -26,55 +26,61 @@ from torch import Tensor
 from sparsefuse.ops.cpu.simd import FEATURES
 from sparsefuse.ops.cpu.threads import GOMP_PARALLEL
 
-# Without Numba's runtime a kernel cannot allocate, and its threads share no reference counts.
+# Numba's runtime (NRT) is off, so a kernel cannot allocate and its threads share no reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-_NUMBERS = {int, bool, float, np.float32, np.int64, np.uint64}
-_ELEMENTS = 1 << 16  # in a task of a kernel that only streams through memory
-_OPS = Path(__file__).parents[1]  # a kernel's constants and helpers may come from any of these files
-_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, sorted([*_OPS.glob("*.py"), *_OPS.glob("cpu/*.py")])))).digest()
+_SCALAR_TYPES = {int, bool, float, np.float32, np.int64, np.uint64}
+_TASK_ELEMENTS = 1 << 16  # elements per task, for a kernel that only streams through memory
+_OPS_FOLDER = Path(__file__).parents[1]  # a kernel's constants and helpers may come from any of these files
+_SOURCE_FILES = sorted([*_OPS_FOLDER.glob("*.py"), *_OPS_FOLDER.glob("cpu/*.py")])
+_SOURCES_HASH = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCE_FILES))).digest()
 
-helper = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)  # a function that kernels call
-routine = numba.njit(no_cpython_wrapper=True, **_OPTIONS)  # one that is too long to be copied into each caller
+# Decorators for functions that kernels call. LLVM inlines a `helper`; a `routine` is too long for that.
+helper = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
+routine = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
+# An `inline` function is copied into its caller before typing, and never compiled by itself. So it may return a new
+# view of an array, which a `helper` may not, and it does not optimise a second copy of each routine that it calls.
+inline = numba.njit(inline="always", **_OPTIONS)
 
 
 class Task(NamedTuple):
-    """One share of a launch: the items from `start` to `stop`."""
+    """One chunk of a launch: the items from `start` up to `stop`."""
 
-    number: int
+    id: int  # the task's index within the launch
     start: int
     stop: int
-    thread: int  # its row in a `scratch` array
+    thread: int  # the index of the thread that runs it, which selects a row of a `scratch` array
 
 
 class Strided(NamedTuple):
-    """Marks an argument that may lie in memory in any way. One compiled kernel then serves all of its layouts."""
+    """Marks an array argument that may have any strides, so that one compiled kernel serves all of its layouts."""
 
     values: Tensor | np.ndarray
 
 
 class Kernel:
-    """Decorator for `body(task, *args)`. `kernel[size, grain](*args)` cuts `size` items into tasks of `grain`.
+    """Decorator that turns `body(task, *args)` into a parallel kernel.
 
-    Tensors arrive as arrays, bfloat16 ones as uint16. A body is compiled once for each set of argument types.
+    `kernel[size, grain](*args)` splits `size` items into tasks of `grain` items and runs the body on each. Tensors
+    arrive as arrays, bfloat16 ones as uint16. A body is compiled once for each set of argument types.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body
         self._entries: dict[tuple, Callable[..., None]] = {}
 
-    def __getitem__(self, items: tuple[int, int]) -> Callable[..., None]:
-        return partial(self._launch, *items)
+    def __getitem__(self, size_and_grain: tuple[int, int]) -> Callable[..., None]:
+        return partial(self._launch, *size_and_grain)
 
     def serial(self, *args: Any) -> None:
         """Runs the body as one task."""
         self._launch(1, 1, *args)
 
     def _launch(self, size: int, grain: int, *args: Any) -> None:
-        args, key = zip(*map(_argument, args), strict=True)
+        args, key = zip(*map(_convert_argument, args), strict=True)
         if (entry := self._entries.get(key)) is None:
             entry = self._entries[key] = _compile(self._body, key)
         threads = torch.get_num_threads() if size > grain else 1
-        counters = np.zeros(2, np.int64)  # of the threads that have joined, and of the tasks that were taken
+        counters = np.zeros(2, np.int64)  # the next thread index and the next task id, both taken atomically
         if threads == 1 or GOMP_PARALLEL:
             entry(GOMP_PARALLEL if threads > 1 else 0, threads, counters, size, grain, args)
         else:
@@ -82,18 +88,20 @@ class Kernel:
 
 
 def by_rows(x: Tensor) -> tuple[int, int]:
-    """The size and the grain of a launch that streams through the rows of [N, C]."""
-    return x.shape[0], max(16, _ELEMENTS // max(1, x.shape[1]))
+    """Returns the `(size, grain)` of a launch that streams through the rows of `x` [N, C]."""
+    return x.shape[0], max(16, _TASK_ELEMENTS // max(1, x.shape[1]))
 
 
 def scratch(*shape: int) -> np.ndarray:
-    """float32 room of that shape for each thread. It comes from torch, which starts it on a cache line."""
+    """Allocates a float32 buffer of `shape` for each thread. It uses torch, which aligns memory to a cache line."""
     return torch.empty((torch.get_num_threads(), *shape), dtype=torch.float32, device="cpu").numpy()
 
 
 def or_empty(x: Tensor | None, ndim: int, dtype: torch.dtype) -> Tensor | np.ndarray:
-    """An optional argument. An absent one has no rows, so that one compiled kernel serves both cases."""
-    return _empty(ndim, dtype) if x is None else x if x.dtype == dtype else x.to(dtype)
+    """Converts an optional argument to `dtype`. None becomes an empty array, so one compiled kernel serves both."""
+    if x is None:
+        return _empty(ndim, dtype)
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 @cache
@@ -101,15 +109,17 @@ def _empty(ndim: int, dtype: torch.dtype) -> np.ndarray:
     return as_array(torch.empty((0,) * ndim, dtype=dtype, device="cpu"))
 
 
-def _argument(arg: Any) -> tuple[Any, Any]:
-    """The value that a kernel gets, and what tells its type."""
-    kind, layout = type(arg), "C"
-    if kind in _NUMBERS:
+def _convert_argument(arg: Any) -> tuple[Any, Any]:
+    """Returns the value to pass to a kernel, and a hashable key from which `_numba_type` derives its type."""
+    kind = type(arg)
+    layout = "C"
+    if kind in _SCALAR_TYPES:
         return arg, kind
     if kind is tuple:
         return arg, types.UniTuple(types.intp, len(arg))
     if kind is Strided:
-        arg, layout = arg.values, "A"
+        arg = arg.values
+        layout = "A"
     array = arg if isinstance(arg, np.ndarray) else as_array(arg)
     flags = array.flags
     assert flags.c_contiguous or layout == "A"
@@ -123,7 +133,7 @@ def _numba_type(kind: Any) -> Any:
 
 
 def as_array(x: Tensor) -> np.ndarray:
-    """The same memory, with bfloat16 as uint16."""
+    """Views a tensor as a NumPy array without copying. NumPy has no bfloat16, so that becomes uint16."""
     if x.dtype == torch.bfloat16:
         return x.view(torch.uint16).numpy()
     return (x.detach() if x.requires_grad else x).numpy()
@@ -134,19 +144,19 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
-def _entry(fork, threads, counters, size, grain, args):
-    run_tasks(fork, threads, counters, size, grain, args)  # type: ignore[name-defined]  # noqa: F821  see `_compile`
+def _entry(gomp_parallel, threads, counters, size, grain, args):
+    run_tasks(gomp_parallel, threads, counters, size, grain, args)  # type: ignore[name-defined]  # noqa: F821  see `_compile`
 
 
 def _compile(body: Callable[..., None], key: tuple) -> Callable[..., None]:
-    """A copy of `_entry` whose `run_tasks` runs `body`.
+    """Compiles a copy of `_entry` whose `run_tasks` runs `body` on the argument types in `key`.
 
-    Numba's cache overlooks changes to other files, and mixes up the variants of one function when processes write
-    them at once. So each variant is a function of its own, named after all that its code depends on.
+    Numba's cache overlooks changes to other files, and mixes up the variants of one function when several processes
+    write them at once. So each variant is a separate function, named with a hash of all that its code depends on.
     """
     args = types.Tuple([_numba_type(kind) for kind in key])
     entry = FunctionType(_entry.__code__, {"__name__": __name__, "run_tasks": _task_runner(body)})
-    digest = hashlib.sha256(_SOURCES + f"{body.__module__} {args} {FEATURES}".encode()).hexdigest()[:20]
+    digest = hashlib.sha256(_SOURCES_HASH + f"{body.__module__} {args} {FEATURES}".encode()).hexdigest()[:20]
     entry.__qualname__ = f"{body.__name__}_{digest}"
     dispatcher = numba.njit(**_OPTIONS)(entry)
     with suppress(RuntimeError):  # no folder can be written to, so each process compiles for itself
@@ -155,59 +165,63 @@ def _compile(body: Callable[..., None], key: tuple) -> Callable[..., None]:
 
 
 @cache
-def _announce() -> None:
+def _warn_compiling_once() -> None:
     logging.getLogger(__name__).warning("Compiling kernels for this processor. That takes some seconds, once.")
 
 
 def _task_runner(body: Callable[..., None]) -> Any:
+    """Builds the intrinsic that runs `_worker` through `GOMP_parallel`, or directly if that address is zero."""
+
     @intrinsic
-    def run_tasks(typing, fork, threads, counters, size, grain, args):
-        _announce()
+    def run_tasks(typing, gomp_parallel, threads, counters, size, grain, args):
+        _warn_compiling_once()
         task_type = types.NamedUniTuple(types.intp, 4, Task)
         signature = types.void(task_type, *args)
         compiled = numba.njit(signature, no_cpython_wrapper=True, **_OPTIONS)(body).overloads[signature.args]
 
         def generate(context, builder, _, values):
-            fork, threads, tally, *shared = values
-            tally = context.make_array(counters)(context, builder, tally).data
-            frame = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, [tally, *shared]))
+            gomp_parallel, threads, counters_data, *shared = values
+            counters_data = context.make_array(counters)(context, builder, counters_data).data
+            frame = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, [counters_data, *shared]))
             work = _worker(context, builder.module, frame.type, compiled)
             context.add_linking_libs([compiled.library])
-            with builder.if_else(cgutils.is_null(builder, fork)) as (alone, together):
-                with alone:
+            with builder.if_else(cgutils.is_null(builder, gomp_parallel)) as (serially, in_parallel):
+                with serially:
                     builder.call(work, [frame])
-                with together:
-                    team = [work, frame, builder.trunc(threads, cgutils.int32_t), cgutils.int32_t(0)]
-                    parallel = ir.FunctionType(ir.VoidType(), [value.type for value in team])
-                    builder.call(builder.inttoptr(fork, parallel.as_pointer()), team)
+                with in_parallel:
+                    gomp_args = [work, frame, builder.trunc(threads, cgutils.int32_t), cgutils.int32_t(0)]
+                    gomp_type = ir.FunctionType(ir.VoidType(), [value.type for value in gomp_args])
+                    builder.call(builder.inttoptr(gomp_parallel, gomp_type.as_pointer()), gomp_args)
 
-        return types.void(fork, threads, counters, size, grain, args), generate
+        return types.void(gomp_parallel, threads, counters, size, grain, args), generate
 
     return run_tasks
 
 
 def _worker(context: Any, module: ir.Module, frame_type: ir.Type, compiled: Any) -> ir.Function:
-    """What each thread runs: it takes the next task until none is left."""
+    """Emits the function that each thread runs: it claims the next task with an atomic add until none is left."""
     work = ir.Function(module, ir.FunctionType(ir.VoidType(), [frame_type]), "work")
     work.linkage = "internal"
-    builder, one = ir.IRBuilder(work.append_basic_block()), cgutils.intp_t(1)
+    builder = ir.IRBuilder(work.append_basic_block())
+    one = cgutils.intp_t(1)
     counters, size, grain, args = cgutils.unpack_tuple(builder, builder.load(work.args[0]), 4)
     thread = builder.atomic_rmw("add", counters, one, "monotonic")
-    take, run, done = (work.append_basic_block() for _ in range(3))
-    builder.branch(take)
+    next_task, run, done = (work.append_basic_block() for _ in range(3))
+    builder.branch(next_task)
 
-    builder.position_at_end(take)
-    number = builder.atomic_rmw("add", builder.gep(counters, [one]), one, "monotonic")
-    start = builder.mul(number, grain)
+    builder.position_at_end(next_task)
+    task_id = builder.atomic_rmw("add", builder.gep(counters, [one]), one, "monotonic")
+    start = builder.mul(task_id, grain)
     builder.cbranch(builder.icmp_signed("<", start, size), run, done)
 
     builder.position_at_end(run)
     end = builder.add(start, grain)
     stop = builder.select(builder.icmp_signed("<", end, size), end, size)
-    task, kinds = cgutils.pack_array(builder, [number, start, stop, thread]), compiled.signature.args
-    values = [task, *cgutils.unpack_tuple(builder, args, len(kinds) - 1)]
+    task = cgutils.pack_array(builder, [task_id, start, stop, thread])
+    arg_types = compiled.signature.args
+    values = [task, *cgutils.unpack_tuple(builder, args, len(arg_types) - 1)]
     context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
-    builder.branch(take)
+    builder.branch(next_task)
 
     builder.position_at_end(done)
     builder.ret_void()

@@ -1,7 +1,7 @@
-"""A vector of `LANES` float32 values for kernels, as wide as the processor's registers.
+"""SIMD for kernels: a vector type of `LANES` float32 values, as wide as the processor's registers.
 
-Vectors take `+ - *` and comparisons, with each other or with a number. `load` and `store` convert bfloat16, which
-arrives as uint16, and stop at the end of a row, so a kernel serves any width and both types.
+Vectors support `+ - * /` and `< > ==`, with each other or with a scalar. `load` and `store` convert bfloat16, which
+arrives as uint16, and stop at the end of a row, so one kernel serves any width and both types.
 """
 
 import math
@@ -17,17 +17,19 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 LANES = 16 if "+avx512bw" in FEATURES else 8 if "+avx2" in FEATURES else 4
-BLOCK = LANES * LANES  # values that `transpose` takes
+TRANSPOSE_SIZE = LANES * LANES  # elements in the square block that `transpose` works on
 REGISTERS = 32 if LANES == 16 or "+neon" in FEATURES else 16
 HAS_BFLOAT16_DOT = LANES == 16 and "+avx512bf16" in FEATURES
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
-FLOATS, WORDS, HALVES = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), I32, ir.IntType(16)))
-_FLAGS = ir.VectorType(ir.IntType(1), LANES)
-_UPPER_HALF = -0x10000
+FLOATS, INTS, SHORTS = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), I32, ir.IntType(16)))
+_MASK = ir.VectorType(ir.IntType(1), LANES)
+_UPPER_16_BITS = -0x10000
 
 
 class _Register(types.Type):
+    """The Numba type of a value that lives in one SIMD register."""
+
     def __init__(self, name: str, llvm: ir.Type) -> None:
         super().__init__(name)
         self.llvm = llvm
@@ -39,30 +41,30 @@ class _RegisterModel(models.PrimitiveModel):
         super().__init__(manager, kind, kind.llvm)
 
 
-vector, mask = _Register("vector", FLOATS), _Register("mask", _FLAGS)
+vector, mask = _Register("vector", FLOATS), _Register("mask", _MASK)
 
 
-def call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
-    """Calls one of LLVM's own functions."""
+def call_intrinsic(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Emits a call to the LLVM intrinsic `name`, whose return type is `result`."""
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
-def smaller(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
-    return call(builder, "llvm.smin.i64", I64, a, b)
+def int_min(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return call_intrinsic(builder, "llvm.smin.i64", I64, a, b)
 
 
 def broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, I32(0))
-    return builder.shuffle_vector(first, first, WORDS(None))
+    return builder.shuffle_vector(first, first, INTS(None))
 
 
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
+    return call_intrinsic(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)
 
 
-def _vectors(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> list[ir.Value]:
-    """The arguments, with each number put in every lane."""
+def _broadcast_args(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> list[ir.Value]:
+    """Returns the arguments as vectors, with each scalar broadcast to all lanes."""
     return [
         value if isinstance(kind, _Register) else broadcast(builder, context.cast(builder, value, kind, types.float32))
         for kind, value in zip(signature.args, values, strict=True)
@@ -70,10 +72,16 @@ def _vectors(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -
 
 
 def _lanewise(emit: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
-    return lambda context, builder, signature, values: emit(builder, *_vectors(context, builder, signature, values))
+    """Wraps `emit(builder, *vectors)` as a Numba code generator that accepts scalars too."""
+
+    def generate(context, builder, signature, values):
+        return emit(builder, *_broadcast_args(context, builder, signature, values))
+
+    return generate
 
 
 def _overload(function: Callable[..., Any], result: _Register, emit: Callable[..., ir.Value]) -> None:
+    """Registers a binary operator for two vectors, or for a vector and a scalar in either order."""
     type_callable(function)(lambda context: lambda a, b: result if vector in (a, b) else None)
     for kinds in ((_Register, _Register), (_Register, types.Number), (types.Number, _Register)):
         lower_builtin(function, *kinds)(_lanewise(emit))
@@ -89,13 +97,13 @@ _overload(operator.eq, mask, lambda builder, a, b: builder.fcmp_ordered("==", a,
 
 @intrinsic
 def splat(typing, value):
-    """A number in every lane."""
+    """Broadcasts a scalar to all lanes."""
     return vector(value), _lanewise(lambda builder, value: value)
 
 
 @intrinsic
 def fma(typing, a, b, c):
-    """`a·b + c`."""
+    """Fused multiply-add: `a·b + c`."""
     return vector(a, b, c), _lanewise(multiply_add)
 
 
@@ -106,14 +114,14 @@ def where(typing, condition, a, b):
 
 @intrinsic
 def relu(typing, x):
-    """A NaN passes."""
+    """`max(x, 0)` in each lane. A NaN stays NaN."""
     zero = FLOATS(None)
     return vector(x), _lanewise(lambda builder, x: builder.select(builder.fcmp_ordered("<", x, zero), zero, x))
 
 
 @intrinsic
 def maximum(typing, a, b):
-    """A NaN on either side wins."""
+    """The larger value in each lane, or NaN if either is NaN."""
 
     def emit(builder, a, b):
         return builder.select(builder.or_(builder.fcmp_ordered(">", a, b), builder.fcmp_unordered("uno", a, a)), a, b)
@@ -123,27 +131,30 @@ def maximum(typing, a, b):
 
 @intrinsic
 def exp(typing, x):
-    """For `x` of zero or less: a power of two, times the Taylor series of the rest."""
+    """`e^x` for `x <= 0`, computed as `2^integer_part · 2^fraction` with a Taylor series for the second factor."""
 
     def emit(builder, x):
-        lowest = FLOATS(-126.0)
-        twos = builder.fmul(x, FLOATS(1 / math.log(2)))
-        twos = builder.select(builder.fcmp_ordered(">", twos, lowest), twos, lowest)
-        whole = builder.fptosi(builder.fsub(twos, FLOATS(0.5)), WORDS)
-        rest, series = builder.fsub(twos, builder.sitofp(whole, FLOATS)), FLOATS(None)
+        min_exponent = FLOATS(-126.0)
+        exponent = builder.fmul(x, FLOATS(1 / math.log(2)))
+        exponent = builder.select(builder.fcmp_ordered(">", exponent, min_exponent), exponent, min_exponent)
+        integer_part = builder.fptosi(builder.fsub(exponent, FLOATS(0.5)), INTS)
+        fraction = builder.fsub(exponent, builder.sitofp(integer_part, FLOATS))
+        series = FLOATS(None)
         for power in range(6, -1, -1):
-            series = multiply_add(builder, series, rest, FLOATS(math.log(2) ** power / math.factorial(power)))
-        return builder.fmul(series, builder.bitcast(builder.shl(builder.add(whole, WORDS(127)), WORDS(23)), FLOATS))
+            series = multiply_add(builder, series, fraction, FLOATS(math.log(2) ** power / math.factorial(power)))
+        # A float32 power of two is its exponent plus the bias of 127, shifted past the 23 bits of the mantissa.
+        power_of_two = builder.bitcast(builder.shl(builder.add(integer_part, INTS(127)), INTS(23)), FLOATS)
+        return builder.fmul(series, power_of_two)
 
     return vector(x), _lanewise(emit)
 
 
-def _folded(combine: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
-    """Folds the lanes into one number, half onto half."""
+def _lane_reduction(combine: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
+    """Builds a horizontal reduction: each step combines one half of the remaining lanes with the other half."""
 
     def emit(builder, x):
         for step in (LANES >> level for level in range(1, LANES.bit_length())):
-            x = combine(builder, x, builder.shuffle_vector(x, x, WORDS([lane ^ step for lane in range(LANES)])))
+            x = combine(builder, x, builder.shuffle_vector(x, x, INTS([lane ^ step for lane in range(LANES)])))
         return builder.extract_element(x, I32(0))
 
     return _lanewise(emit)
@@ -151,17 +162,19 @@ def _folded(combine: Callable[..., ir.Value]) -> Callable[..., ir.Value]:
 
 @intrinsic
 def lane_sum(typing, x):
-    return types.float32(x), _folded(ir.IRBuilder.fadd)
+    return types.float32(x), _lane_reduction(ir.IRBuilder.fadd)
 
 
 @intrinsic
 def lane_max(typing, x):
-    return types.float32(x), _folded(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+    return types.float32(x), _lane_reduction(
+        lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
+    )
 
 
 @intrinsic
 def lane_bits(typing, condition):
-    """An integer whose bit `n` is set where lane `n` holds."""
+    """Converts a comparison's result to an integer whose bit `n` is set if lane `n` is true (x86's movemask)."""
     return types.intp(condition), _lanewise(
         lambda builder, flags: builder.zext(builder.bitcast(flags, ir.IntType(LANES)), I64)
     )
@@ -169,13 +182,33 @@ def lane_bits(typing, condition):
 
 @intrinsic
 def lowest_bit(typing, bits):
-    """The place of the lowest bit that is set."""
+    """The index of the lowest set bit (count trailing zeros). `bits` must not be zero."""
     return types.intp(types.intp), lambda context, builder, _, values: builder.cttz(values[0], cgutils.true_bit)
 
 
 @intrinsic
+def clear_lowest_bit(typing, bits):
+    """`bits & (bits - 1)`. With `lowest_bit`, this lets a loop visit only the true lanes of a `lane_bits` mask."""
+
+    def generate(context, builder, signature, values):
+        return builder.and_(values[0], builder.sub(values[0], I64(1)))
+
+    return types.intp(types.intp), generate
+
+
+@intrinsic
+def first_lanes(typing, count):
+    """`(1 << count) - 1`: the `lane_bits` mask of the first `count` lanes, which drops those past the end of a row."""
+
+    def generate(context, builder, signature, values):
+        return builder.sub(builder.shl(I64(1), values[0]), I64(1))
+
+    return types.intp(types.intp), generate
+
+
+@intrinsic
 def count_below(typing, values, limit):
-    """How many of the `LANES` int64 values at a pointer are below `limit`."""
+    """Counts how many of the `LANES` int64 values at the pointer `values` are below `limit`."""
 
     def generate(context, builder, signature, args):
         lanes = builder.load(builder.bitcast(args[0], ir.VectorType(I64, LANES).as_pointer()), align=8)
@@ -186,42 +219,47 @@ def count_below(typing, values, limit):
 
 
 def _rounded_bits(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    """Words whose upper halves are the nearest bfloat16 values, with ties to even."""
-    bits = builder.bitcast(x, WORDS)
-    odd = builder.and_(builder.lshr(bits, WORDS(16)), WORDS(1))
-    nearest = builder.add(bits, builder.add(odd, WORDS(0x7FFF)))
-    return builder.select(builder.fcmp_unordered("uno", x, x), WORDS(0x7FC00000), nearest)
+    """Returns int32 lanes whose upper 16 bits are `x` rounded to the nearest bfloat16, with ties to even.
+
+    Adding 0x7FFF carries into the upper bits if the lower ones are past halfway, and adding one more to an odd value
+    makes a tie carry too. The carry could turn a NaN into a number, so NaNs are replaced by the quiet NaN 0x7FC00000.
+    """
+    bits = builder.bitcast(x, INTS)
+    is_odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
+    nearest = builder.add(bits, builder.add(is_odd, INTS(0x7FFF)))
+    return builder.select(builder.fcmp_unordered("uno", x, x), INTS(0x7FC00000), nearest)
 
 
 @intrinsic
-def rounded(typing, x):
-    """`x` with the nearest bfloat16 in the upper half of each lane, ready for `paired`."""
+def round_to_bf16(typing, x):
+    """Rounds each lane so that its upper 16 bits hold the nearest bfloat16, ready for `pack_bf16_pair`."""
     return vector(x), _lanewise(lambda builder, x: builder.bitcast(_rounded_bits(builder, x), FLOATS))
 
 
 @intrinsic
-def paired(typing, first, second):
-    """The upper halves of both, side by side in each lane, as the bfloat16 dot product reads them."""
+def pack_bf16_pair(typing, first, second):
+    """Packs the upper 16 bits of `first` and `second` into each lane, as the bfloat16 dot product reads them."""
 
     def emit(builder, first, second):
-        first, second = builder.bitcast(first, WORDS), builder.bitcast(second, WORDS)
-        both = builder.or_(builder.lshr(first, WORDS(16)), builder.and_(second, WORDS(_UPPER_HALF)))
+        first, second = builder.bitcast(first, INTS), builder.bitcast(second, INTS)
+        both = builder.or_(builder.lshr(first, INTS(16)), builder.and_(second, INTS(_UPPER_16_BITS)))
         return builder.bitcast(both, FLOATS)
 
     return vector(first, second), _lanewise(emit)
 
 
-def _widened(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
+def _to_float32(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
+    """Widens loaded lanes to float32. A bfloat16 is the upper 16 bits of the float32 with the same value."""
     if stored.type == FLOATS:
         return stored
-    return builder.bitcast(builder.shl(builder.zext(stored, WORDS), WORDS(16)), FLOATS)
+    return builder.bitcast(builder.shl(builder.zext(stored, INTS), INTS(16)), FLOATS)
 
 
 @intrinsic
 def at(typing, x, offset):
-    """A pointer to element `offset` of an array, counted through its memory, or that far past another pointer.
+    """Returns a pointer `offset` elements past the start of an array's memory, or past another pointer.
 
-    Indexing it skips the test for a negative index, which matters in the tightest loops.
+    Indexing a pointer skips Numba's test for a negative index, which matters in the tightest loops.
     """
 
     def generate(context, builder, signature, values):
@@ -235,7 +273,7 @@ def at(typing, x, offset):
 
 @intrinsic
 def matrix_at(typing, start, rows, columns, row_step, column_step):
-    """The float32 matrix that begins where an array does, or at an integer address."""
+    """Views memory as a float32 matrix with strides in elements. `start` is an array or an integer address."""
     kind = types.Array(types.float32, 2, "A")
 
     def generate(context, builder, signature, values):
@@ -253,88 +291,99 @@ def matrix_at(typing, start, rows, columns, row_step, column_step):
 
 @intrinsic(prefer_literal=True)
 def on_stack(typing, size, dtype):
-    """A pointer to room for a constant number of values, which lasts as long as the task."""
+    """Returns a pointer to a stack buffer of `size` values that lasts as long as the task. `size` is a constant."""
 
     def generate(context, builder, signature, values):
-        room = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), size.literal_value)
-        room.align = 64
-        return room
+        buffer = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), size.literal_value)
+        buffer.align = 64
+        return buffer
 
     return types.CPointer(dtype.dtype)(size, dtype), generate
 
 
-def _access(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, stored: ir.Value | None) -> Any:
-    """Reads or writes the lanes at `[row, column]` that lie inside the row, which must be contiguous.
+def _load_or_store(context: Any, builder: ir.IRBuilder, signature: Any, values: Any, stored: ir.Value | None) -> Any:
+    """Emits a load at `[row, column]`, or a store if `stored` is given, of the lanes that lie inside the row.
 
-    A 1-D array or a pointer is row 0.
+    The row must be contiguous. A 1-D array or a pointer counts as row 0, and a pointer is never masked.
     """
     kind = signature.args[0]
     assert kind.dtype in (types.float32, types.uint16), kind
     row, column = (context.cast(builder, values[n], signature.args[n], types.intp) for n in (1, 2))
     if isinstance(kind, types.CPointer):
-        start, left = values[0], I64(LANES)
+        start = values[0]
+        remaining = I64(LANES)
     else:
         array = context.make_array(kind)(context, builder, values[0])
         width = builder.extract_value(array.shape, kind.ndim - 1)
         start = cgutils.pointer_add(builder, array.data, builder.mul(row, builder.extract_value(array.strides, 0)))
-        left = builder.sub(width, column)
-    lanes, suffix = (FLOATS, f"v{LANES}f32.p0") if kind.dtype == types.float32 else (HALVES, f"v{LANES}i16.p0")
-    place = builder.bitcast(builder.gep(start, [column]), lanes.as_pointer())
-    result = cgutils.alloca_once_value(builder, lanes(None))
-    with builder.if_else(builder.icmp_signed(">=", left, I64(LANES)), likely=True) as (whole, partial):
-        with whole:  # a mask would slow a stream through memory to half, even with AVX-512
+        remaining = builder.sub(width, column)
+    vector_type, suffix = (FLOATS, f"v{LANES}f32.p0") if kind.dtype == types.float32 else (SHORTS, f"v{LANES}i16.p0")
+    pointer = builder.bitcast(builder.gep(start, [column]), vector_type.as_pointer())
+    result = cgutils.alloca_once_value(builder, vector_type(None))
+    with builder.if_else(builder.icmp_signed(">=", remaining, I64(LANES)), likely=True) as (full, partial):
+        with full:  # masked accesses would halve the streaming speed, even with AVX-512
             if stored is None:
-                builder.store(builder.load(place, align=2), result)
+                builder.store(builder.load(pointer, align=2), result)
             else:
-                builder.store(stored, place, align=2)
+                builder.store(stored, pointer, align=2)
         with partial:
-            inside = builder.icmp_signed("<", WORDS(list(range(LANES))), broadcast(builder, builder.trunc(left, I32)))
+            lane_ids = INTS(list(range(LANES)))
+            in_bounds = builder.icmp_signed("<", lane_ids, broadcast(builder, builder.trunc(remaining, I32)))
             if stored is None:
-                builder.store(
-                    call(builder, f"llvm.masked.load.{suffix}", lanes, place, I32(2), inside, lanes(None)), result
+                zeros = vector_type(None)
+                loaded = call_intrinsic(
+                    builder, f"llvm.masked.load.{suffix}", vector_type, pointer, I32(2), in_bounds, zeros
                 )
+                builder.store(loaded, result)
             else:
-                call(builder, f"llvm.masked.store.{suffix}", ir.VoidType(), stored, place, I32(2), inside)
+                call_intrinsic(
+                    builder, f"llvm.masked.store.{suffix}", ir.VoidType(), stored, pointer, I32(2), in_bounds
+                )
     return builder.load(result)
 
 
 @intrinsic
 def load(typing, x, row, column):
-    """`x[row, column : column + LANES]`, with zeros past the end of the row."""
+    """Reads `x[row, column : column + LANES]`, with zeros past the end of the row."""
 
     def generate(context, builder, signature, values):
-        return _widened(builder, _access(context, builder, signature, values, None))
+        return _to_float32(builder, _load_or_store(context, builder, signature, values, None))
 
     return vector(x, row, column), generate
 
 
 @intrinsic
 def store(typing, x, row, column, value):
+    """Writes `x[row, column : column + LANES]`, and drops the lanes past the end of the row."""
+
     def generate(context, builder, signature, values):
         stored = values[3]
         if x.dtype == types.uint16:
-            stored = builder.trunc(builder.lshr(_rounded_bits(builder, stored), WORDS(16)), HALVES)
-        _access(context, builder, signature, values, stored)
+            stored = builder.trunc(builder.lshr(_rounded_bits(builder, stored), INTS(16)), SHORTS)
+        _load_or_store(context, builder, signature, values, stored)
 
     return types.void(x, row, column, vector), generate
 
 
-def whole_vectors(size: int) -> int:
-    """`size` rounded up to a multiple of `LANES`."""
+def round_up_to_lanes(size: int) -> int:
+    """Rounds `size` up to a multiple of `LANES`."""
     return -(-size // LANES) * LANES
 
 
 @intrinsic
 def transpose(typing, block):
-    """Transposes the `LANES × LANES` float32 values at a pointer."""
+    """Transposes the `LANES × LANES` float32 values at a pointer in place."""
 
     def generate(context, builder, signature, values):
-        places = [builder.gep(builder.bitcast(values[0], FLOATS.as_pointer()), [I64(row)]) for row in range(LANES)]
-        rows, half = [builder.load(place, align=4) for place in places], LANES // 2
-        zips = [WORDS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
+        pointers = [builder.gep(builder.bitcast(values[0], FLOATS.as_pointer()), [I64(row)]) for row in range(LANES)]
+        rows = [builder.load(pointer, align=4) for pointer in pointers]
+        half = LANES // 2
+        interleavings = [INTS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
         for _ in range(half.bit_length()):  # each round interleaves a row with the one half a block below
-            rows = [builder.shuffle_vector(rows[n], rows[n + half], order) for n in range(half) for order in zips]
-        for row, place in zip(rows, places, strict=True):
-            builder.store(row, place, align=4)
+            rows = [
+                builder.shuffle_vector(rows[n], rows[n + half], order) for n in range(half) for order in interleavings
+            ]
+        for row, pointer in zip(rows, pointers, strict=True):
+            builder.store(row, pointer, align=4)
 
     return types.void(block), generate

@@ -1,26 +1,34 @@
-"""Small float32 matrices that a task keeps in its cache, and products of them."""
+"""Small float32 matrices that fit in one core's cache, and their products, for use inside a task."""
 
 import numpy as np
 
-from sparsefuse.ops.cpu.microkernel import PANEL_VECTORS, add_products
-from sparsefuse.ops.cpu.runtime import helper, routine
-from sparsefuse.ops.cpu.simd import BLOCK, LANES, at, load, on_stack, splat, store, transpose
+from sparsefuse.ops.cpu.microkernel import MAX_PANEL_VECTORS, add_products
+from sparsefuse.ops.cpu.runtime import helper, inline, routine
+from sparsefuse.ops.cpu.simd import LANES, TRANSPOSE_SIZE, at, load, matrix_at, on_stack, splat, store, transpose
 
-_ROWS, _DEPTH = 96, 96  # of one call of the inner loop
+_BLOCK_M = 96  # output rows in one call of the microkernel
+_BLOCK_K = 96  # the length of the reduction in one call
 
 
-def room_for(rows: int, columns: int) -> int:
-    """The values of a matrix of that size, at its `pitch`."""
+def padded_size(rows: int, columns: int) -> int:
+    """Returns how many elements a `padded_matrix` of this shape takes."""
     return rows * pitch.py_func(columns)
 
 
 @helper
 def pitch(columns):
-    """The step between rows: an odd number of vectors, which keeps them out of each other's cache sets.
+    """The row stride of a padded matrix: an odd number of vectors, which spreads the rows over the cache sets.
 
-    Products write to the ends of the rows' last vectors, and nothing reads those.
+    `| LANES` sets the lowest bit of the number of vectors. Products write whole vectors into the padding at the end of
+    a row, and nothing reads those values.
     """
     return (columns + LANES - 1) // LANES * LANES | LANES
+
+
+@inline
+def padded_matrix(buffer, rows, columns):
+    """Views the start of a scratch buffer as a matrix whose rows are `pitch(columns)` apart."""
+    return matrix_at(buffer, rows, columns, pitch(columns), 1)
 
 
 @routine
@@ -32,7 +40,7 @@ def clear(out):
 
 @routine
 def transpose_into(out, x):
-    block = on_stack(BLOCK, np.float32)
+    block = on_stack(TRANSPOSE_SIZE, np.float32)
     for top in range(0, len(x), LANES):
         for left in range(0, len(out), LANES):
             for n in range(LANES):
@@ -44,20 +52,23 @@ def transpose_into(out, x):
 
 @routine
 def add_product(out, a, b):
-    """`out += a·b`, where `out` and `b` lie at their `pitch`. `a` may have any strides."""
-    out_rows, a_rows, a_step = on_stack(_ROWS, np.int64), on_stack(_ROWS, np.int64), a.strides[1] // 4
+    """`out += a·b`, where `out` and `b` are padded matrices. `a` may have any strides."""
+    out_rows = on_stack(_BLOCK_M, np.int64)
+    a_rows = on_stack(_BLOCK_M, np.int64)
+    a_stride = a.strides[1] // 4
     vectors = (out.shape[1] + LANES - 1) // LANES
-    panels = (vectors + PANEL_VECTORS - 1) // PANEL_VECTORS
-    for top in range(0, len(out), _ROWS):
-        rows = min(_ROWS, len(out) - top)
+    panels = (vectors + MAX_PANEL_VECTORS - 1) // MAX_PANEL_VECTORS
+    for top in range(0, len(out), _BLOCK_M):
+        rows = min(_BLOCK_M, len(out) - top)
         for n in range(rows):
             out_rows[n], a_rows[n] = (top + n) * (out.strides[0] // 4), (top + n) * (a.strides[0] // 4)
         for panel in range(panels):
             low, high = panel * vectors // panels, (panel + 1) * vectors // panels
-            for start in range(0, len(b), _DEPTH):
+            for start in range(0, len(b), _BLOCK_K):
                 add_products(
-                    at(out, low * LANES), out_rows, at(a, start * a_step), a_rows, rows, a_step,
-                    at(b[start], low * LANES), b.strides[0] // 4, min(_DEPTH, len(b) - start), high - low, a_rows, 0, 0,
+                    at(out, low * LANES), out_rows, at(a, start * a_stride), a_rows, rows, a_stride,
+                    at(b[start], low * LANES), b.strides[0] // 4, min(_BLOCK_K, len(b) - start), high - low,
+                    a_rows, 0, 0,  # an empty prefetch list
                 )  # fmt: skip
 
 

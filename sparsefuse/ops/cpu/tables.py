@@ -1,4 +1,4 @@
-"""The forms of a neighbour table."""
+"""Converts a neighbour table (kernel map) to lists of (input, output) pairs, or to its transpose."""
 
 import numpy as np
 from torch import Tensor
@@ -7,42 +7,49 @@ from sparsefuse.ops.cpu.runtime import Kernel
 from sparsefuse.ops.cpu.simd import at
 from sparsefuse.ops.dispatch import cdiv
 
-_ROWS = 256  # of a table, which stay in L1 while each offset takes its turn
+_BLOCK_ROWS = 256  # table rows in a tile, which stay in L1 while the kernel loops over the offsets
 
 
 def list_pairs(out: tuple[Tensor, Tensor], table: Tensor) -> None:
-    (pairs, starts), tiles = out, cdiv(len(table), _ROWS)
+    pairs, starts = out
+    tiles = cdiv(len(table), _BLOCK_ROWS)
     counts = np.zeros((tiles + 1, table.shape[1]), np.int64)
     _count_kernel[tiles, 4](counts, table)
-    before = counts.cumsum(0)
-    starts.numpy()[:] = np.r_[0, before[-1].cumsum()]
-    _pairs_kernel[tiles, 4](pairs, before + starts.numpy()[:-1], table)
+    pairs_before_tile = counts.cumsum(0)
+    starts.numpy()[:] = np.r_[0, pairs_before_tile[-1].cumsum()]
+    _pairs_kernel[tiles, 4](pairs, pairs_before_tile + starts.numpy()[:-1], table)
 
 
 def reverse_table(out: Tensor, table: Tensor, _inputs: int) -> None:
-    _reverse_kernel[len(table), 16 * _ROWS](out.fill_(-1), table)
+    _reverse_kernel[len(table), 16 * _BLOCK_ROWS](out.fill_(-1), table)
 
 
 @Kernel
 def _count_kernel(task, counts, table):
-    """Row `tile + 1` of `counts` gets that tile's entries at each offset."""
-    for row in range(task.start * _ROWS, min(len(table), task.stop * _ROWS)):
-        own, entries = at(counts, (row // _ROWS + 1) * table.shape[1]), at(table, row * table.shape[1])
+    """Counts each tile's valid entries at each offset, into row `tile + 1` of `counts`."""
+    for row in range(task.start * _BLOCK_ROWS, min(len(table), task.stop * _BLOCK_ROWS)):
+        tile_counts = at(counts, (row // _BLOCK_ROWS + 1) * table.shape[1])
+        entries = at(table, row * table.shape[1])
         for k in range(table.shape[1]):
-            own[k] += entries[k] >= 0
+            tile_counts[k] += entries[k] >= 0
 
 
 @Kernel
-def _pairs_kernel(task, pairs, places, table):
-    """Each entry is written, and only a real one is kept, which needs no branch."""
-    sources, targets, entries, offsets = at(pairs, 0), at(pairs, pairs.shape[1]), at(table, 0), table.shape[1]
+def _pairs_kernel(task, pairs, tile_starts, table):
+    """To avoid a branch, every entry is written, and the cursor advances only past the valid ones."""
+    sources = at(pairs, 0)
+    targets = at(pairs, pairs.shape[1])
+    entries = at(table, 0)
+    offsets = table.shape[1]
     for tile in range(task.start, task.stop):
         for k in range(offsets):
-            place, end, row = places[tile, k], places[tile + 1, k], tile * _ROWS
-            while place < end:
+            cursor = tile_starts[tile, k]
+            end = tile_starts[tile + 1, k]
+            row = tile * _BLOCK_ROWS
+            while cursor < end:
                 source = entries[row * offsets + k]
-                sources[place], targets[place] = source, row
-                place += source >= 0
+                sources[cursor], targets[cursor] = source, row
+                cursor += source >= 0
                 row += 1
 
 

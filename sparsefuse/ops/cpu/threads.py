@@ -1,4 +1,4 @@
-"""torch's OpenMP threads: kernels run on them, and independent jobs can share them out."""
+"""Access to torch's OpenMP thread pool. Kernels run on it, and independent jobs can divide its threads among them."""
 
 import ctypes
 import os
@@ -14,30 +14,32 @@ import torch
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_TORCH = ctypes.CDLL(torch._C.__file__)  # a symbol that is looked up through it is from the OpenMP that torch uses
+_TORCH = ctypes.CDLL(torch._C.__file__)  # symbols looked up through it come from the OpenMP library that torch uses
 GOMP_PARALLEL = ctypes.cast(getattr(_TORCH, "GOMP_parallel", 0), ctypes.c_void_p).value  # Windows has none
 
-if hasattr(os, "register_at_fork"):  # the threads do not survive a fork, and a child would wait for them for ever
+if hasattr(os, "register_at_fork"):  # OpenMP threads do not survive a fork, so a child would wait for them forever
     os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 def side_by_side(job: Callable[[Item], Result], items: Iterable[Item], most: int) -> Generator[Result, None, None]:
-    """`map(job, items)`, with up to `most` jobs at once, each on its share of torch's threads.
+    """Like `map(job, items)`, but runs up to `most` jobs at once, each on an equal share of torch's threads.
 
-    Jobs of many short steps run faster so than one after another on all threads.
+    For jobs that consist of many short steps, this is faster than running them one after another on all threads.
     """
-    threads, items = torch.get_num_threads(), iter(items)
-    first = list(islice(items, min(most, threads) if GOMP_PARALLEL else 1))
-    if len(first) < 2:
-        yield from map(job, chain(first, items))
+    threads = torch.get_num_threads()
+    items = iter(items)
+    first_items = list(islice(items, min(most, threads) if GOMP_PARALLEL else 1))
+    if len(first_items) < 2:
+        yield from map(job, chain(first_items, items))
         return
     running: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(len(first), initializer=_use_threads, initargs=(threads // len(first),)) as pool:
+    threads_per_job = threads // len(first_items)
+    with ThreadPoolExecutor(len(first_items), initializer=_use_threads, initargs=(threads_per_job,)) as pool:
         try:
-            _use_threads(1)  # or this thread's idle team would spin on the cores that the jobs need
-            for item in chain(first, items):
+            _use_threads(1)  # otherwise this thread's idle OpenMP team would spin on the cores that the jobs need
+            for item in chain(first_items, items):
                 running.append(pool.submit(job, item))
-                if len(running) > len(first) + 1:
+                if len(running) > len(first_items) + 1:
                     yield running.popleft().result()
             while running:
                 yield running.popleft().result()
@@ -47,6 +49,9 @@ def side_by_side(job: Callable[[Item], Result], items: Iterable[Item], most: int
 
 
 def _use_threads(count: int) -> None:
-    """For the calling thread alone. `torch.set_num_threads` would also set it for every thread that starts later."""
-    torch.get_num_threads()  # torch sets a thread's count when that first asks for it
+    """Sets the OpenMP thread count of the calling thread only.
+
+    `torch.set_num_threads` would also set it for every thread that starts later.
+    """
+    torch.get_num_threads()  # torch initialises a thread's count on first use, which would overwrite ours later
     _TORCH.omp_set_num_threads(count)

@@ -1,4 +1,4 @@
-"""Weighted aggregation: small matrix products for each output point, on its neighbours' rows."""
+"""PointConv's weighted aggregation: for each output point, a small matrix product over its neighbours' features."""
 
 from torch import Tensor
 
@@ -6,27 +6,27 @@ from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.groups import check_rows, group, reduce_groups
 from sparsefuse.ops.cpu.runtime import Kernel, helper, scratch
 from sparsefuse.ops.cpu.simd import LANES, load, matrix_at, splat, store
-from sparsefuse.ops.cpu.small import pitch, product, room_for, transpose_into
+from sparsefuse.ops.cpu.small import padded_matrix, padded_size, product, transpose_into
 
-_POINTS = 32  # in a task
+_TASK_POINTS = 32
 
 
 def weighted(out: Tensor, feat: Tensor, rows: Tensor, weights: Tensor) -> None:
     if weights.shape[:2] != rows.shape:
         raise InputError(f"weights of shape {list(weights.shape)} do not fit rows of shape {list(rows.shape)}")
     check_rows(rows, len(feat), -1)
-    room = scratch(2, room_for(max(weights.shape[1:]), feat.shape[1]))
-    _forward_kernel[len(rows), _POINTS](out, feat, rows, weights.float(), room)
+    buffers = scratch(2, padded_size(max(weights.shape[1:]), feat.shape[1]))
+    _forward_kernel[len(rows), _TASK_POINTS](out, feat, rows, weights.float(), buffers)
 
 
 def weighted_backward(out: tuple[Tensor, Tensor], grad: Tensor, feat: Tensor, rows: Tensor, weights: Tensor) -> None:
-    (grad_feat, grad_weights), (_, k, j), c = out, weights.shape, feat.shape[1]
-    by_neighbor, room = (
-        feat.new_empty((*rows.shape, c)),
-        scratch(4, max(room_for(max(k, j), c), room_for(max(k, c), j))),
-    )
-    _backward_kernel[len(rows), _POINTS](by_neighbor, grad_weights, grad, feat, rows, weights.float(), room)
-    reduce_groups(grad_feat, by_neighbor.flatten(0, 1), group(rows, len(feat)))
+    grad_feat, grad_weights = out
+    _, k, j = weights.shape
+    c = feat.shape[1]
+    grad_neighbors = feat.new_empty((*rows.shape, c))
+    buffers = scratch(4, max(padded_size(max(k, j), c), padded_size(max(k, c), j)))
+    _backward_kernel[len(rows), _TASK_POINTS](grad_neighbors, grad_weights, grad, feat, rows, weights.float(), buffers)
+    reduce_groups(grad_feat, grad_neighbors.flatten(0, 1), group(rows, len(feat)))
 
 
 @helper
@@ -44,35 +44,31 @@ def _copy(out, x):
 
 
 @Kernel
-def _forward_kernel(task, out, feat, rows, weights, room):
-    (_, k, j), c = weights.shape, feat.shape[1]
-    gathered, sums = (
-        matrix_at(room[task.thread, 0], k, c, pitch(c), 1),
-        matrix_at(room[task.thread, 1], j, c, pitch(c), 1),
-    )
+def _forward_kernel(task, out, feat, rows, weights, buffers):
+    _, k, j = weights.shape
+    c = feat.shape[1]
+    gathered = padded_matrix(buffers[task.thread, 0], k, c)
+    result = padded_matrix(buffers[task.thread, 1], j, c)
     for point in range(task.start, task.stop):
         _gather(gathered, feat, rows[point])
-        product(sums, matrix_at(weights[point], j, k, 1, j), gathered)
-        _copy(out[point], sums)
+        product(result, matrix_at(weights[point], j, k, 1, j), gathered)
+        _copy(out[point], result)
 
 
 @Kernel
-def _backward_kernel(task, by_neighbor, grad_weights, grad, feat, rows, weights, room):
-    """`by_channel` holds first the neighbours' features, and then their gradients."""
-    (_, k, j), c = weights.shape, feat.shape[1]
-    by_channel, upstream = (
-        matrix_at(room[task.thread, 0], k, c, pitch(c), 1),
-        matrix_at(room[task.thread, 1], j, c, pitch(c), 1),
-    )
-    turned, by_filter = (
-        matrix_at(room[task.thread, 2], c, j, pitch(j), 1),
-        matrix_at(room[task.thread, 3], k, j, pitch(j), 1),
-    )
+def _backward_kernel(task, grad_neighbors, grad_weights, grad, feat, rows, weights, buffers):
+    """For each point, `gathered` holds the neighbours' features first, and is then reused for their gradients."""
+    _, k, j = weights.shape
+    c = feat.shape[1]
+    gathered = padded_matrix(buffers[task.thread, 0], k, c)
+    grad_out = padded_matrix(buffers[task.thread, 1], j, c)
+    grad_out_t = padded_matrix(buffers[task.thread, 2], c, j)
+    grad_point_weights = padded_matrix(buffers[task.thread, 3], k, j)
     for point in range(task.start, task.stop):
-        _copy(upstream, grad[point])
-        transpose_into(turned, upstream)
-        _gather(by_channel, feat, rows[point])
-        product(by_filter, by_channel, turned)
-        _copy(grad_weights[point], by_filter)
-        product(by_channel, matrix_at(weights[point], k, j, j, 1), upstream)
-        _copy(by_neighbor[point], by_channel)
+        _copy(grad_out, grad[point])
+        transpose_into(grad_out_t, grad_out)
+        _gather(gathered, feat, rows[point])
+        product(grad_point_weights, gathered, grad_out_t)
+        _copy(grad_weights[point], grad_point_weights)
+        product(gathered, matrix_at(weights[point], k, j, j, 1), grad_out)
+        _copy(grad_neighbors[point], gathered)
