@@ -39,6 +39,7 @@ def test_the_spconv_config_equals_native():
     require("spconv")
     require("torch_scatter")
     native, other = (sf.build(sf.load_config(name).model).eval() for name in ("pvc_sparse_s3dis", "pvc_spconv_s3dis"))
+    assert {engine.name for engine in sf.engines.engines_of(other)} == {"spconv"}
     other.load_state_dict(unsettle(native).state_dict())
     points = random_points([500, 200])
     same_gradients(

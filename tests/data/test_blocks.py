@@ -145,16 +145,20 @@ def tilted_plane():
 def test_normals_stay_perpendicular(name, seed):
     sample, options = tilted_plane(), {"low": 0.5, "high": 2, "per_axis": True} if name == "RandomScale" else {}
     sf.build({"type": name, **options})(sample, np.random.default_rng(seed))
+    is_identity = name == "RandomTurnAndFlip" and np.array_equal(sample.coord, tilted_plane().coord)  # one in eight
+    assert is_identity or not np.allclose(sample.normal, tilted_plane().normal, atol=1e-6)
     np.testing.assert_allclose((sample.coord * sample.normal).sum(1), 0, atol=1e-5)
     np.testing.assert_allclose(np.linalg.norm(sample.normal, axis=1), 1, atol=1e-5)
 
 
-@given(name=st.sampled_from(["RandomDropout", "RandomCrop"]), seed=st.integers(0, 99))
-def test_what_is_kept_of_a_sample_stays_together(name, seed):
-    whole, sample = tilted_plane(), tilted_plane()
-    sf.build({"type": name})(sample, np.random.default_rng(seed))
-    assert len(sample.label) >= (160 if name == "RandomDropout" else 48)
-    assert np.array_equal(sample.id, sample.label) and np.array_equal(sample.coord, whole.coord[sample.label])
+@pytest.mark.parametrize(("name", "least"), [("RandomDropout", 160), ("RandomCrop", 48)])
+def test_what_is_kept_of_a_sample_stays_together(name, least):
+    whole, sizes = tilted_plane(), []
+    for seed in range(20):
+        sf.build({"type": name})(sample := tilted_plane(), np.random.default_rng(seed))
+        assert np.array_equal(sample.id, sample.label) and np.array_equal(sample.coord, whole.coord[sample.label])
+        sizes.append(len(sample))
+    assert least <= min(sizes) < (least + 200) / 2
 
 
 def test_mix3d_adds_a_second_sample_that_had_the_earlier_augmentations():

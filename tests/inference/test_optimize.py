@@ -1,4 +1,5 @@
 import copy
+from itertools import product
 from importlib import import_module
 
 import pytest
@@ -20,7 +21,11 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    ("kind", "engine"),
+    [("dense", "native"), *product(["sparse", "unet"], ["native", "spconv", "minkowski"])],
+    indirect=["engine"],
+)
 def test_the_copy_gives_the_models_answer(kind, engine, device):
     model = unsettle(MODELS[kind](engine)).to(device)
     before = copy.deepcopy(model.state_dict())

@@ -2,6 +2,7 @@ import os
 import struct
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import laspy
@@ -14,7 +15,7 @@ from pypcd4 import Encoding, PointCloud
 import sparsefuse as sf
 from sparsefuse.cli import main
 from sparsefuse.io import Scan
-from sparsefuse.io.files import read_chunks
+from sparsefuse.io.files import format_of, read_chunks
 from sparsefuse.io.format import Chunking
 from tests import downloads
 from tests.conftest import require
@@ -177,8 +178,14 @@ def test_numpy_tables_and_archives(tmp_path):
 )
 def test_a_header_that_lies_is_refused_without_allocating(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    with pytest.raises(sf.InputError, match="states 99,999,999,999"):
-        sf.io.read(tmp_path / name)
+    format_of(tmp_path / name)  # so that its library is loaded
+    for read in (sf.io.read, lambda path: list(sf.io.read_chunks(path))):
+        tracemalloc.start()
+        with pytest.raises(sf.InputError, match="states 99,999,999,999"):
+            read(tmp_path / name)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 1 << 20
 
 
 @pytest.mark.parametrize("place", ["records", "extended records", "offset", "points", "chunk size", "chunks"])

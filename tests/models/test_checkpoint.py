@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsefuse as sf
 from sparsefuse.training import run
@@ -32,6 +33,18 @@ def test_format_1_predicts_scores_and_resumes(tmp_path):
     assert run.train("pvc_sparse_demo", tmp_path, resume=True, overrides=overrides)["resumed_from_step"] == 3
 
 
+class LargestStorage(TorchDispatchMode):
+    """The most bytes behind any tensor that an op returns in real memory."""
+
+    size = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **(kwargs or {}))
+        if isinstance(out, torch.Tensor) and not out.is_meta:
+            self.size = max(self.size, out.untyped_storage().nbytes())
+        return out
+
+
 def set_model(**changes):
     return lambda stored: stored["sparsefuse"]["config"]["model"].update(changes)
 
@@ -42,6 +55,7 @@ def set_model(**changes):
         (set_model(type="this.Zen"), "unknown model 'this.Zen'"),
         (set_model(engine="this"), "unknown engine 'this'"),
         (set_model(width=1e4), "weights do not fit its model at"),
+        (set_model(width=1.0), "weights do not fit its model at"),
         (set_model(grids=[2] * 20, dilations=[1] * 20), "far more layers"),
         (lambda stored: stored["sparsefuse"].pop("classes"), "is damaged: KeyError"),
         (lambda stored: stored["state_dict"].update(big=torch.zeros(1).expand(10**6, 10**6)), "larger than the file"),
@@ -51,9 +65,9 @@ def test_a_strangers_checkpoint_imports_and_allocates_nothing(tmp_path, tamper, 
     stored = torch.load(FORMAT_1)
     tamper(stored)
     torch.save(stored, tmp_path / "bad.ckpt")
-    with pytest.raises(sf.InputError, match=message):
+    with pytest.raises(sf.InputError, match=message), LargestStorage() as largest:
         sf.load(tmp_path / "bad.ckpt")
-    assert "this" not in sys.modules
+    assert "this" not in sys.modules and 0 < largest.size < FORMAT_1.stat().st_size
 
 
 @pytest.mark.parametrize("text", ["${oc.env:HOME}", "a\\${oc.env:HOME}"])

@@ -74,5 +74,5 @@ def test_class_weights():
         class_weights({"poles": 4}, classes, counts)
     with pytest.raises(sf.InputError, match="or 2 numbers"):
         class_weights([1], classes, counts)
-    loss = CrossEntropy(weights=[1.0, 4.0])(Prediction.single(torch.zeros(3, 2)), torch.tensor([0, 1, -1]))
-    assert loss.item() == pytest.approx(np.log(2) * 5 / 2)
+    loss = CrossEntropy(weights=[1.0, 4.0])(Prediction.single(torch.zeros(4, 2)), torch.tensor([0, 1, 1, -1]))
+    assert loss.item() == pytest.approx(np.log(2) * (1 + 4 + 4) / 3)

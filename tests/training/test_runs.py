@@ -133,10 +133,12 @@ def test_resuming_a_finished_run_changes_nothing(tmp_path):
     assert all(map(torch.equal, before, weights(tmp_path)))
 
 
+@pytest.mark.parametrize("engine", ["spconv", "minkowski"], indirect=True)
 def test_a_run_resumes_on_another_engine(tmp_path, engine):
     train(tmp_path / "whole", {**STEADY, "trainer.max_steps": 4})
     train(tmp_path / "parts", {**STEADY, "trainer.max_steps": 3})
     train(tmp_path / "parts", {**STEADY, "trainer.max_steps": 4, "model.engine": engine}, resume=True)
+    assert {part.name for part in sf.engines.engines_of(sf.load(tmp_path / "parts/last.ckpt"))} == {engine}
     for whole, parts in zip(weights(tmp_path / "whole"), weights(tmp_path / "parts"), strict=True):
         torch.testing.assert_close(whole, parts, atol=1e-4, rtol=0)
 

@@ -34,7 +34,7 @@ def check_ptr(ptr: Tensor, rows: int) -> None:
     """Raises unless `ptr` ascends from 0 to `rows`, so that no cloud reaches outside the features."""
     ends = ptr.tolist()
     if ends[0] != 0 or ends[-1] != rows or ends != sorted(ends):
-        raise InputError(f"the clouds' bounds must rise from 0 to the {rows} rows that there are, not to {ends[-1]}")
+        raise InputError(f"the clouds' ptr must rise from 0 to the {rows} rows that there are, and is {ends}")
 
 
 def group(rows: Tensor, size: int) -> Groups:
