@@ -1,4 +1,4 @@
-"""The device's own limits, its clock and its memory."""
+"""Measures time and memory on a device, and the device's peak bandwidth and arithmetic rate."""
 
 import gc
 import re
@@ -13,7 +13,7 @@ from sparsefuse.process import release_memory
 
 
 class Machine:
-    """Its `bandwidth` and its `flops` are the best of a few large copies and products."""
+    """The device under test. Its `bandwidth` and `flops` are the best of a few large copies and matmuls."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -21,20 +21,20 @@ class Machine:
         self.bandwidth = 2 * source.nbytes / min(self.seconds(lambda: target.copy_(source)) for _ in range(5))
 
     def flops(self, dtype: torch.dtype) -> float:
-        """Measured anew on each call, since a shared machine's peak drifts. On a CPU the factors stay in cache."""
-        rows, inner, columns = (8192, 8192, 8192) if self.device.type == "cuda" else (4096, 768, 256)
-        x, weight = (torch.randn(size, inner, device=self.device).to(dtype) for size in (rows, columns))
-        return 2 * rows * inner * columns / min(self.seconds(lambda: ops.linear(x, weight)) for _ in range(7))
+        """Measures the peak FLOP/s anew, since it drifts on a shared machine. On a CPU the matrices fit in cache."""
+        m, k, n = (8192, 8192, 8192) if self.device.type == "cuda" else (4096, 768, 256)
+        x, weight = (torch.randn(size, k, device=self.device).to(dtype) for size in (m, n))
+        return 2 * m * k * n / min(self.seconds(lambda: ops.linear(x, weight)) for _ in range(7))
 
     def seconds(self, call: Callable[[], object]) -> float:
-        self._wait()
+        self._synchronize()
         start = perf_counter()
         call()
-        self._wait()
+        self._synchronize()
         return perf_counter() - start
 
     def peak_mib(self, call: Callable[[], object]) -> float | None:
-        """The most memory that `call` adds. On a CPU that is resident memory, which only Linux with glibc tells."""
+        """Returns the peak memory that `call` adds. On a CPU that is resident memory, which needs Linux and glibc."""
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
@@ -51,10 +51,11 @@ class Machine:
         call()
         return (high_water_kib() - before) / 2**10
 
-    def _wait(self) -> None:
+    def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
 
 def high_water_kib(process: int | str = "self") -> int:
+    """Returns the peak resident memory of a process, in KiB."""
     return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])

@@ -1,11 +1,11 @@
-"""Ops on points: neighbours, sampling, density, interpolation and PointConv's aggregation."""
+"""Benchmarks of point ops: kNN, farthest-point sampling, density, interpolation and PointConv's aggregation."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +15,38 @@ from sparsefuse import ops
 from sparsefuse.bench import plain
 from sparsefuse.bench.layers import MODES
 from sparsefuse.bench.timing import Case, Contender, Trial, Verdict, differing
-from sparsefuse.bench.trials import trial
+from sparsefuse.bench.trials import Forward, trial
 from sparsefuse.bench.workload import Workload
 from sparsefuse.structures import Points
 
 K, RADIUS, VARIANCE = 32, 0.1, 0.05
-_CHECKED = 200  # rows of each cloud that an oracle works out by brute force
-_PLAIN_LIMIT = 20_000  # points in a cloud, past which a distance matrix is not tried
+_NUM_CHECKED = 200  # how many points of each cloud an oracle checks by brute force
+_MAX_PLAIN_POINTS = 20_000  # the largest cloud for which the plain torch baseline builds a distance matrix
+
+
+class _GatherOp(NamedTuple):
+    """An op that sums the features of `k` neighbours under `filters` weightings."""
+
+    k: int
+    filters: int
+    forward: Forward
+    reference: Forward
+
+
+_GATHER_OPS = {
+    "Interpolation": _GatherOp(
+        k=3,
+        filters=1,
+        forward=lambda _, x, idx, w: ops.interpolate(x, idx, w[..., 0]),
+        reference=lambda _, x, idx, w: (x[idx] * w.to(x.dtype)).sum(1),
+    ),
+    "Weighted aggregation": _GatherOp(
+        k=16,
+        filters=32,
+        forward=lambda _, x, idx, w: ops.weighted_aggregate(x, idx, w),
+        reference=lambda _, x, idx, w: w.to(x.dtype).mT @ x[idx],
+    ),
+}
 
 
 def point_cases(work: Workload) -> Iterator[Case]:
@@ -38,59 +63,48 @@ def point_cases(work: Workload) -> Iterator[Case]:
             samplers = {"sparsefuse": _sample, "plain torch": _plain_sample, "fpsample": _fpsample}
             yield _case(work, f"Farthest eighth, {name} points", batch, size, samplers, _sample_oracle)
 
-    def gathered(size: int, k: int, filters: int, number: int) -> tuple:
+    def gather_batch(size: int, k: int, filters: int, number: int) -> tuple:
         points = work.cloud(size, number)
-        rows = ops.NeighborSearch(points.coord, points.clouds).query(points.coord, points.clouds.batch, k)
-        return work.features(size, 72), rows, work.features(size * k, filters).view(size, k, filters)
+        idx = ops.NeighborSearch(points.coord, points.clouds).query(points.coord, points.clouds.batch, k)
+        return work.features(size, 72), idx, work.features(size * k, filters).view(size, k, filters)
 
-    pairs = {
-        "Interpolation": (
-            3,
-            1,
-            lambda _, x, rows, w: ops.interpolate(x, rows, w[..., 0]),
-            lambda _, x, rows, w: (x[rows] * w.to(x.dtype)).sum(1),
-        ),
-        "Weighted aggregation": (
-            16,
-            32,
-            lambda _, x, rows, w: ops.weighted_aggregate(x, rows, w),
-            lambda _, x, rows, w: w.to(x.dtype).mT @ x[rows],
-        ),
-    }
-    for (name, (k, filters, ours, theirs)), size, mode in product(
-        pairs.items(), (work.points // 2, 5 * work.points), MODES
-    ):
+    for (name, op), size, mode in product(_GATHER_OPS.items(), (work.points // 2, 5 * work.points), MODES):
+        timed = partial(trial, work, mode, nn.Identity, reference=op.reference)
         contenders = [
-            Contender(own, partial(trial, work, mode, nn.Identity, forward, theirs), forward is theirs)
-            for own, forward in (("sparsefuse", ours), ("plain torch", theirs))
+            Contender("sparsefuse", partial(timed, op.forward)),
+            Contender("plain torch", partial(timed, op.reference), peer=True),
         ]
-        yield Case(f"{name} {MODES[mode]}, {size:,} × 72", partial(gathered, size, k, filters), contenders)
+        yield Case(f"{name} {MODES[mode]}, {size:,} × 72", partial(gather_batch, size, op.k, op.filters), contenders)
 
 
 def _case(
     work: Workload, name: str, batch: Callable[[int], Points], size: int, runs: dict[str, Any], oracle: Any
 ) -> Case:
-    """SciPy and fpsample are peers on a CPU."""
-    able = {"sparsefuse": True, "plain torch": size <= _PLAIN_LIMIT}
-    return Case(
-        name,
-        batch,
-        [
-            Contender(own, partial(Trial, run, oracle), own != "sparsefuse")
-            for own, run in runs.items()
-            if able.get(own, not work.on_gpu and find_spec(own.lower()))
-        ],
-    )
+    """Makes a case of those `runs` that are available. SciPy and fpsample need a CPU, and must be installed."""
+
+    def is_available(library: str) -> bool:
+        if library == "sparsefuse":
+            return True
+        if library == "plain torch":
+            return size <= _MAX_PLAIN_POINTS
+        return not work.on_gpu and find_spec(library.lower()) is not None
+
+    contenders = [
+        Contender(library, partial(Trial, run, oracle), peer=library != "sparsefuse")
+        for library, run in runs.items()
+        if is_available(library)
+    ]
+    return Case(name, batch, contenders)
 
 
-def _stacked(points: Points) -> Tensor:
+def _dense_coord(points: Points) -> Tensor:
     return points.coord.view(len(points.offset), -1, 3)
 
 
-def _probes(points: Points) -> tuple[slice, Tensor]:
-    """Some rows of each cloud, and their squared distances to all of it, float64 [B, rows, N]."""
-    xyz = _stacked(points).cpu().double()
-    rows = slice(None, None, max(1, xyz.shape[1] // _CHECKED, xyz.shape[1] ** 2 // 10**8))
+def _sampled_distances(points: Points) -> tuple[slice, Tensor]:
+    """Picks M rows of each cloud, and returns them with their squared distances to all points, float64 [B, M, N]."""
+    xyz = _dense_coord(points).cpu().double()
+    rows = slice(None, None, max(1, xyz.shape[1] // _NUM_CHECKED, xyz.shape[1] ** 2 // 10**8))
     return rows, torch.cdist(xyz[:, rows], xyz, compute_mode="donot_use_mm_for_euclid_dist").square_()
 
 
@@ -100,23 +114,25 @@ def _knn(points: Points) -> Tensor:
 
 
 def _plain_knn(points: Points) -> Tensor:
-    return plain.distances(xyz := _stacked(points), xyz).topk(K, largest=False).indices
+    xyz = _dense_coord(points)
+    return plain.distances(xyz, xyz).topk(K, largest=False).indices
 
 
 def _scipy_knn(points: Points) -> Tensor:
     tree = partial(import_module("scipy.spatial").KDTree, balanced_tree=False)
-    found = [tree(xyz).query(xyz, K, workers=torch.get_num_threads())[1] for xyz in _stacked(points).numpy()]
+    found = [tree(xyz).query(xyz, K, workers=torch.get_num_threads())[1] for xyz in _dense_coord(points).numpy()]
     return torch.from_numpy(np.stack(found))
 
 
 def _knn_oracle(points: Points) -> Verdict:
-    (rows, squared), (clouds, size, _) = _probes(points), _stacked(points).shape
+    rows, squared = _sampled_distances(points)
+    clouds, size, _ = _dense_coord(points).shape
 
     def wrong(found: Tensor) -> float:
-        own = found.view(clouds, size, K)[:, rows].cpu().long() % size
-        return differing(squared.topk(K, largest=False).values, squared.gather(2, own).float())
+        idx = found.view(clouds, size, K)[:, rows].cpu().long() % size
+        return differing(squared.topk(K, largest=False).values, squared.gather(2, idx).float())
 
-    return Verdict(wrong, 8 * K * len(points), (12 + 4 * K) * len(points))
+    return Verdict(wrong, flops=8 * K * len(points), bytes=(12 + 4 * K) * len(points))
 
 
 def _density(points: Points) -> Tensor:
@@ -124,42 +140,45 @@ def _density(points: Points) -> Tensor:
 
 
 def _plain_density(points: Points) -> Tensor:
-    return plain.density(_stacked(points), RADIUS, VARIANCE)
+    return plain.density(_dense_coord(points), RADIUS, VARIANCE)
 
 
 def _density_oracle(points: Points) -> Verdict:
-    rows, squared = _probes(points)
+    rows, squared = _sampled_distances(points)
     expected = ((-squared / (2 * VARIANCE)).exp() * (squared < RADIUS**2)).sum(2, keepdim=True)
     pairs = float((squared < RADIUS**2).sum(2).double().mean()) * len(points)
     return Verdict(
-        lambda out: differing(expected, out.view(len(squared), -1, 1)[:, rows]), 10 * pairs, 16 * len(points)
+        lambda out: differing(expected, out.view(len(squared), -1, 1)[:, rows]),
+        flops=10 * pairs,
+        bytes=16 * len(points),
     )
 
 
 def _sample(points: Points) -> Tensor:
-    return ops.farthest_points(points.coord, points.clouds, _stacked(points).shape[1] // 8)
+    return ops.farthest_points(points.coord, points.clouds, _dense_coord(points).shape[1] // 8)
 
 
 def _plain_sample(points: Points) -> Tensor:
-    return plain.farthest(xyz := _stacked(points), xyz.shape[1] // 8)
+    xyz = _dense_coord(points)
+    return plain.farthest(xyz, xyz.shape[1] // 8)
 
 
 def _fpsample(points: Points) -> Tensor:
-    sample, size = import_module("fpsample").bucket_fps_kdline_sampling, _stacked(points).shape[1]
-    found = [sample(xyz, size // 8, max(1, size.bit_length() - 9), 0) for xyz in _stacked(points).numpy()]
+    sample, size = import_module("fpsample").bucket_fps_kdline_sampling, _dense_coord(points).shape[1]
+    found = [sample(xyz, size // 8, max(1, size.bit_length() - 9), 0) for xyz in _dense_coord(points).numpy()]
     return torch.from_numpy(np.stack(found).astype(np.int64))
 
 
 def _sample_oracle(points: Points) -> Verdict:
-    """Wherever a sampler starts, each of its points must be the farthest from those before it."""
-    xyz = _stacked(points).cpu().double()
+    """Checks that each sampled point is the farthest from those before it, whichever point a sampler starts from."""
+    xyz = _dense_coord(points).cpu().double()
 
     def wrong(found: Tensor) -> float:
-        found, clouds = found.cpu() % xyz.shape[1], torch.arange(len(xyz))
-        nearest, misses = torch.full(xyz.shape[:2], torch.inf, dtype=xyz.dtype), []
-        for last, following in zip(found.T[:_CHECKED], found.T[1:], strict=False):
-            nearest = torch.minimum(nearest, (xyz - xyz[clouds, last][:, None]).square().sum(2))
-            misses.append(nearest[clouds, following] < 0.999 * nearest.amax(1))
+        found, batch = found.cpu() % xyz.shape[1], torch.arange(len(xyz))
+        min_distance, misses = torch.full(xyz.shape[:2], torch.inf, dtype=xyz.dtype), []
+        for last, following in zip(found.T[:_NUM_CHECKED], found.T[1:], strict=False):
+            min_distance = torch.minimum(min_distance, (xyz - xyz[batch, last][:, None]).square().sum(2))
+            misses.append(min_distance[batch, following] < 0.999 * min_distance.amax(1))
         return float(torch.cat(misses).double().mean())
 
-    return Verdict(wrong, 0, 13 * len(points))
+    return Verdict(wrong, flops=0, bytes=13 * len(points))

@@ -1,4 +1,4 @@
-"""Checking contenders, and timing them side by side."""
+"""Checks the results of competing implementations, and times them side by side."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,33 +14,39 @@ from sparsefuse.bench.machine import Machine
 
 
 class Verdict(NamedTuple):
-    """What an oracle expects of one batch, and the least that it costs."""
+    """What an oracle, a reference implementation, says of one batch: how to check a result, and its least cost."""
 
     wrong: Callable[[Any], float]  # the share of a result's rows that differ
     flops: float = 0
     bytes: float = 0
-    dtype: torch.dtype = torch.float32  # whose peak applies
+    dtype: torch.dtype = torch.float32  # the dtype whose peak FLOP/s bounds the time
 
 
 class Trial(NamedTuple):
-    run: Callable[[Any], Any]  # on a batch
-    oracle: Callable[[Any], Verdict] | None = None  # asked before `run`, which may change the weights
-    stage: Callable[[Any], Any] = lambda batch: batch  # puts a batch in the contender's type, off the clock
+    """An implementation that is built and ready to be timed."""
+
+    run: Callable[[Any], Any]  # takes a batch
+    oracle: Callable[[Any], Verdict] | None = None  # called before `run`, which may change the weights
+    stage: Callable[[Any], Any] = lambda batch: batch  # casts a batch to the contender's dtype, and is not timed
 
 
 class Contender(NamedTuple):
+    """One implementation in a case. A `peer` is a baseline that sparsefuse is compared with."""
+
     name: str
     prepare: Callable[[], Trial]
     peer: bool = False
-    threads: int | None = None  # if not the process's own count
+    threads: int | None = None  # None keeps the process's thread count
 
 
 class Case(NamedTuple):
+    """One benchmark: a source of batches, and the contenders that are timed on them."""
+
     name: str
-    batch: Callable[[int], Any]  # another for each number
+    batch: Callable[[int], Any]  # returns a different batch for each number
     contenders: list[Contender]
-    allowed: float = 0.0  # share of rows that may differ, where rounding picks other cells or neighbours
-    repeats: int | None = None
+    allowed: float = 0.0  # the share of rows that may differ, where rounding picks other voxels or neighbours
+    repeats: int | None = None  # set for a command, which runs at most this often and without a warm-up
 
 
 class Measured(NamedTuple):
@@ -50,64 +56,87 @@ class Measured(NamedTuple):
     peak_mib: float | None = None
 
 
-def measure(case: Case, machine: Machine, repeats: int) -> list[dict[str, Any]]:
-    """One row for each contender. They take each new batch in another order, so drift and cold caches hit all alike.
+class _Entry(NamedTuple):
+    """A contender that is going to be timed, with its row of the report."""
 
-    Commands keep their order. A wrong result of ours is not timed. A peer's is, and is marked.
+    row: dict[str, Any]
+    contender: Contender
+    trial: Trial
+
+
+def measure(case: Case, machine: Machine, repeats: int) -> list[dict[str, Any]]:
+    """Checks and times the contenders of a case, and returns one row of the report for each.
+
+    They run on each batch in a new random order, so that drift and cold caches affect all alike; commands keep their
+    order. A sparsefuse contender with a wrong result is not timed. A peer with one is timed, and is marked.
     """
     rows: list[dict[str, Any]] = [{"case": case.name, "name": c.name, "peer": c.peer} for c in case.contenders]
-    ready, first, verdicts = [], case.batch(0), {}
+    first_batch = case.batch(0)
+    entries, verdicts = [], {}
     for row, contender in zip(rows, case.contenders, strict=True):
         try:
             with _threads(contender.threads):
                 trial = contender.prepare()
-                verdict = trial.oracle(first) if trial.oracle else None
-                row |= _first_calls(trial, verdict, case, first, machine)
+                verdict = trial.oracle(first_batch) if trial.oracle else None
+                row |= _check_and_warm_up(trial, verdict, case, first_batch, machine)
             if verdict:
                 verdicts[row["name"]] = verdict
             if contender.peer or not row["is_wrong"]:
-                ready.append((row, contender, trial))
+                entries.append(_Entry(row, contender, trial))
         except Exception as error:
             if contender is case.contenders[0]:
                 raise
             row["error"] = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
-    turns, growth, peaks = [], [], {verdict.dtype: 0.0 for verdict in verdicts.values()}
+
+    timings: list[list[Measured]] = [[] for _ in entries]
+    size_ratios = []  # each batch's size over that of the first, the only one whose cost the oracle counted
+    peak_flops = {verdict.dtype: 0.0 for verdict in verdicts.values()}
     for number in range(1, 1 + min(repeats, case.repeats or repeats)):
         batch = case.batch(number)
-        growth.append(len(batch[0]) / len(first[0]) if isinstance(batch, tuple) else 1)  # only `first` was counted
-        order = np.arange(len(ready)) if case.repeats else np.random.default_rng(number).permutation(len(ready))
-        taken = {n: _timed(ready[n][2], batch, machine, ready[n][1].threads) for n in order}
-        turns.append([taken[n] for n in range(len(ready))])
-        peaks = {dtype: max(peak, machine.flops(dtype)) for dtype, peak in peaks.items()}
-    for (row, _, _), times in zip(ready, zip(*turns, strict=True), strict=True):
+        size_ratios.append(len(batch[0]) / len(first_batch[0]) if isinstance(batch, tuple) else 1)
+        order = np.arange(len(entries)) if case.repeats else np.random.default_rng(number).permutation(len(entries))
+        for i in order:
+            timings[i].append(_timed(entries[i].trial, batch, machine, entries[i].contender.threads))
+        peak_flops = {dtype: max(peak, machine.flops(dtype)) for dtype, peak in peak_flops.items()}
+    for (row, _, _), times in zip(entries, timings, strict=True):
         row |= {"ms": 1e3 * median(time.seconds for time in times), "peak_mib": times[0].peak_mib or row["peak_mib"]}
-    best = min((row["ms"] for row, contender, _ in ready if contender.peer), default=None)
-    floors: dict[torch.dtype, float] = {}  # the least that any contender of a type has to do
-    for own in verdicts.values():
-        seconds = max(own.flops / peaks[own.dtype], own.bytes / machine.bandwidth)
-        floors[own.dtype] = min(1e3 * seconds * median(growth), floors.get(own.dtype, inf))
-    for row, _, _ in ready:
+
+    best_peer_ms = min((entry.row["ms"] for entry in entries if entry.contender.peer), default=None)
+    floors: dict[torch.dtype, float] = {}  # the roofline bound in ms, for the cheapest contender of each dtype
+    for cost in verdicts.values():
+        seconds = max(cost.flops / peak_flops[cost.dtype], cost.bytes / machine.bandwidth)
+        floors[cost.dtype] = min(1e3 * seconds * median(size_ratios), floors.get(cost.dtype, inf))
+    for row, _, _ in entries:
         floor = floors[verdicts[row["name"]].dtype] if row["name"] in verdicts else None
-        row |= {"speedup": best and best / row["ms"], "floor_ms": floor, "over_floor": floor and row["ms"] / floor}
+        row["speedup"] = best_peer_ms and best_peer_ms / row["ms"]
+        row["floor_ms"] = floor
+        row["over_floor"] = floor and row["ms"] / floor
     return rows
 
 
 def differing(expected: Tensor, actual: Tensor, is_rounded: bool = False) -> float:
-    """The share of rows that are off by more than rounding explains. `is_rounded` says that halves came before."""
+    """Returns the share of rows that differ by more than rounding explains.
+
+    `is_rounded` says that `actual` was computed in half precision, whatever its dtype is now.
+    """
     tolerance = 2e-3 if actual.dtype in (torch.float32, torch.float64) and actual.is_cpu and not is_rounded else 3e-2
     expected, actual = expected.detach().cpu().flatten(0, -2), actual.detach().cpu().double().flatten(0, -2)
-    return float((~((actual - expected).abs().amax(1) <= tolerance * expected.abs().max())).double().mean())
+    is_close = (actual - expected).abs().amax(1) <= tolerance * expected.abs().max()  # false for NaN
+    return float((~is_close).double().mean())
 
 
-def _first_calls(trial: Trial, verdict: Verdict | None, case: Case, batch: Any, machine: Machine) -> dict[str, Any]:
-    """The check, the peak memory, and the warm-up."""
+def _check_and_warm_up(
+    trial: Trial, verdict: Verdict | None, case: Case, batch: Any, machine: Machine
+) -> dict[str, Any]:
+    """Runs a trial once to check its result and measure its peak memory, and then warms it up on a GPU."""
     if case.repeats:  # a command, which has nothing to warm and checks its own exit status
         return {"peak_mib": None, "wrong_rows": None, "is_wrong": False}
     results: list[Any] = []
     peak = machine.peak_mib(lambda: results.append(trial.run(batch)))
     wrong = verdict.wrong(results.pop()) if verdict else None
-    for number in range(1, 9 if machine.device.type == "cuda" else 1):  # kernels and graphs for the other sizes
-        trial.run(case.batch(number))
+    if machine.device.type == "cuda":
+        for number in range(1, 9):  # compiles the kernels and captures the graphs for other batch sizes
+            trial.run(case.batch(number))
     return {"peak_mib": peak, "wrong_rows": wrong, "is_wrong": (wrong or 0) > case.allowed}
 
 
@@ -121,9 +150,9 @@ def _timed(trial: Trial, batch: Any, machine: Machine, threads: int | None) -> M
 
 @contextmanager
 def _threads(count: int | None) -> Iterator[None]:
-    own = torch.get_num_threads()
-    torch.set_num_threads(count or own)
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count or previous)
     try:
         yield
     finally:
-        torch.set_num_threads(own)
+        torch.set_num_threads(previous)

@@ -1,4 +1,4 @@
-"""What every engine built on another package needs around it."""
+"""The base class of engines that wrap another sparse convolution package."""
 
 from abc import abstractmethod
 
@@ -14,11 +14,14 @@ from sparsefuse.structures import Link
 
 
 class Adapter(Engine):
-    """Keeps autocast, padding rows, empty tensors, pointwise kernels and the bias away from the package."""
+    """Handles autocast, padding rows, empty tensors, 1×1×1 kernels and the bias. A subclass convolves in `run`."""
 
     @abstractmethod
     def run(self, feat: Tensor, weight: Tensor, link: Link, transposed: bool) -> Tensor:
-        """`convolve` on real rows only, of which each side has some. A submanifold link is never `transposed`."""
+        """Does the work of `convolve` with the package.
+
+        `feat` has no padding rows, neither side is empty, and a submanifold convolution is never `transposed`.
+        """
 
     def convolve(self, feat: Tensor, weight: Tensor, link: Link, transposed: bool, epilogue: Epilogue) -> Tensor:
         device, dtypes = feat.device, self.dtypes(feat.device)
@@ -32,13 +35,13 @@ class Adapter(Engine):
                 raise InputError(f"engine '{self.name}' has no {feat.dtype} on {device.type}; engine 'native' has")
             feat = feat.float()  # as autocast does for torch's own ops that lack its type
         weight = weight.to(feat.dtype)
-        if transposed and link.is_submanifold:  # the same convolution, mirrored
+        if transposed and link.is_submanifold:  # this equals the forward convolution with a mirrored kernel
             weight, transposed = weight.flip(2, 3, 4), False
         source, target = (link.coarse, link.fine) if transposed else (link.fine, link.coarse)
         with torch.autocast(device.type, enabled=False):
-            if len(source.real) == 0 or len(target.real) == 0 or _reads_nothing(link):
-                out = feat[:0] @ weight[:, :, 0, 0, 0].T  # no rows, yet both get their zero gradients
-            elif link.window.volume == 1:  # both packages take this for a plain product, each with its own layout
+            if len(source.real) == 0 or len(target.real) == 0 or _is_kernel_map_empty(link):
+                out = feat[:0] @ weight[:, :, 0, 0, 0].T  # it is empty, but gives both inputs a zero gradient
+            elif link.window.volume == 1:  # both packages treat this as a matmul, each with its own weight layout
                 out = feat @ weight.flatten(1).T
                 if not link.is_submanifold:
                     out = take_rows(out, (link.up() if transposed else link.down()).rows)
@@ -49,12 +52,12 @@ class Adapter(Engine):
 
 
 def take_rows(feat: Tensor, rows: Tensor) -> Tensor:
-    """[V, C] at a table's single column, [V_out, 1], with zeros for -1."""
+    """Gathers `feat` [V, C] by a kernel map with one offset, `rows` [V_out, 1]. An index of -1 gives zeros."""
     return feat.index_select(0, rows[:, 0].clamp(min=0)).masked_fill_(rows < 0, 0)
 
 
-def _reads_nothing(link: Link) -> bool:
-    """Whether no output has any input. Only a window that steps over cells can miss them all."""
+def _is_kernel_map_empty(link: Link) -> bool:
+    """Whether no output has any input. That can only happen if the stride makes the windows skip some cells."""
     kernel, stride, _, dilation = link.window
-    steps_over = any(s > 1 and (k < s or d > 1) for k, s, d in zip(kernel, stride, dilation, strict=True))
-    return steps_over and not bool((link.down().rows >= 0).any())
+    skips_cells = any(s > 1 and (k < s or d > 1) for k, s, d in zip(kernel, stride, dilation, strict=True))
+    return skips_cells and not bool((link.down().rows >= 0).any())

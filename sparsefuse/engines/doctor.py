@@ -1,4 +1,4 @@
-"""`sparsefuse doctor`: whether each engine gives the right answer on this machine."""
+"""`sparsefuse doctor`, which checks that each engine gives the right answer on this machine."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,6 +17,8 @@ _TOLERANCE = 5e-3  # allows TF32; a wrong row is off by about 1
 
 
 class Finding(NamedTuple):
+    """The result of checking one engine or optional package on one device."""
+
     part: str
     device: str
     fault: str | None  # None if it passes
@@ -24,8 +26,15 @@ class Finding(NamedTuple):
     remedy: str
 
 
+class _Check(NamedTuple):
+    part: str
+    package: str
+    remedy: str
+    error_on: Callable[[str], float | None]  # the relative error on a device, or None if it is not built for it
+
+
 def doctor() -> bool:
-    """Prints a line for each part and device. True unless a part that is installed fails."""
+    """Prints a line for each package and device. Returns False if an installed package fails its check."""
     console = Console(markup=False, highlight=False, soft_wrap=True)
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     console.print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {gpu}")
@@ -39,45 +48,47 @@ def doctor() -> bool:
 
 
 def examine() -> Iterator[Finding]:
-    checks: list[tuple[str, str, str, Callable[[str], float | None]]] = [
-        (engine.name, engine.package, engine.remedy, partial(_convolution_error, engine)) for engine in all_engines()
+    """Checks every engine, and torch-scatter, on each available device."""
+    checks = [
+        _Check(engine.name, engine.package, engine.remedy, partial(_convolution_error, engine))
+        for engine in all_engines()
     ]
-    checks.append(("torch-scatter", "torch_scatter", "bash tools/install_engines.sh scatter", _scatter_error))
+    checks.append(_Check("torch-scatter", "torch_scatter", "bash tools/install_engines.sh scatter", _scatter_error))
     for part, package, remedy, error_on in checks:
         if find_spec(package) is None:
-            yield Finding(part, "", "not installed", False, remedy)
+            yield Finding(part, "", "not installed", installed=False, remedy=remedy)
             continue
         for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
             try:
                 error = error_on(device)
                 if error is None:
-                    yield Finding(part, device, "not built for this device", False, remedy)
+                    yield Finding(part, device, "not built for this device", installed=False, remedy=remedy)
                     continue
                 fault = None if error <= _TOLERANCE else f"WRONG: off by {error:.2g} of the largest value"
             except Exception as failure:
                 fault = f"FAILS: {type(failure).__name__}: {' '.join(str(failure).split())[:300]}"
-            yield Finding(part, device, fault, True, remedy)
+            yield Finding(part, device, fault, installed=True, remedy=remedy)
 
 
 def _convolution_error(engine: Engine, device: str) -> float | None:
-    """The worst error of a submanifold convolution and its gradients, against dense `conv3d` in float64."""
+    """Returns the largest error of a submanifold convolution and its gradients, against `conv3d` in float64."""
     if not engine.runs_on(torch.device(device)):
         return None
-    random = torch.Generator().manual_seed(0)
-    coords = (torch.rand(2, 20, 20, 20, generator=random) < 0.3).nonzero()
+    generator = torch.Generator().manual_seed(0)
+    coords = (torch.rand(2, 20, 20, 20, generator=generator) < 0.3).nonzero()
     shapes = (len(coords), 16), (16, 16, 3, 3, 3), (len(coords), 16)
-    feat, weight, upstream = (torch.randn(shape, generator=random, dtype=torch.float64) for shape in shapes)
+    feat, weight, grad_out = (torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes)
 
-    exact = feat.requires_grad_(), weight.requires_grad_()
+    reference_inputs = feat.requires_grad_(), weight.requires_grad_()
     dense = feat.new_zeros(2, 20, 20, 20, 16).index_put(coords.unbind(1), feat).movedim(-1, 1)
     expected = torch.nn.functional.conv3d(dense, weight, padding=1).movedim(1, -1)[coords.unbind(1)]
 
-    inputs = [value.detach().to(device, torch.float32).requires_grad_() for value in exact]
+    inputs = [value.detach().to(device, torch.float32).requires_grad_() for value in reference_inputs]
     grid = SparseTensor(inputs[0], coords.to(device)).grid
     out = engine.convolve(inputs[0], inputs[1], grid.link(grid, ops.Window.of(3)), False, ops.Epilogue())
-    return _worst(
-        [out, *torch.autograd.grad(out, inputs, upstream.to(out))],
-        [expected, *torch.autograd.grad(expected, exact, upstream)],
+    return _max_relative_error(
+        [out, *torch.autograd.grad(out, inputs, grad_out.to(out))],
+        [expected, *torch.autograd.grad(expected, reference_inputs, grad_out)],
     )
 
 
@@ -86,10 +97,10 @@ def _scatter_error(device: str) -> float | None:
     package = import_module("torch_scatter")
     if device == "cuda" and package.cuda_version == -1:
         return None
-    found = package.scatter_max(x.to(device), torch.arange(6, device=device) // 2, dim=0)[0]
-    return _worst([found], [x[1::2]])
+    actual = package.scatter_max(x.to(device), torch.arange(6, device=device) // 2, dim=0)[0]
+    return _max_relative_error([actual], [x[1::2]])
 
 
-def _worst(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+def _max_relative_error(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
     errors = [(a.cpu() - b).abs().max() / b.abs().max() for a, b in zip(actual, expected, strict=True)]
     return torch.stack(errors).max().item()

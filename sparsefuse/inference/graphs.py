@@ -12,13 +12,13 @@ from sparsefuse.models import Capabilities, Prediction
 from sparsefuse.structures import Points
 
 MAX_GRAPHS = 16
-MAX_POINTS = 1 << 19  # past this the kernels outlast their launches, and a graph would only pin memory
+MAX_POINTS = 1 << 19  # above this, launch overhead no longer matters, and a graph would only hold on to memory
 
 
 def bucket(size: int) -> int:
-    """`size` rounded up to one of eight steps in each doubling, so that the graph of one shape is used again."""
-    step = 1 << max(0, size.bit_length() - 4)
-    return -(-size // step) * step
+    """Rounds `size` up to one of eight steps between powers of two, so that batches of similar size share a graph."""
+    step = 1 << max(0, size.bit_length() - 4)  # only the four leading bits are kept
+    return (size + step - 1) // step * step
 
 
 @cache
@@ -27,34 +27,45 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class PaddedBatch:
-    """Buffers of a fixed shape that take any batch of up to `rows` points in fewer than `clouds` clouds.
+    """The static input buffers of a CUDA graph, for any batch of up to `max_points` points.
 
-    Spare rows form one more cloud, which cannot change the others. They lie on a line, and so fill few voxels.
+    The padding rows form an extra cloud, which counts towards `max_clouds` and cannot affect the others. Its points lie
+    on a line, so that they fill few voxels.
     """
 
-    def __init__(self, like: Points, rows: int, clouds: int) -> None:
-        self._line = like.coord.new_zeros((rows, 3))
-        self._line[:, 0] = torch.linspace(0, 1, rows, device=like.coord.device)
-        feat = like.feat.new_zeros((rows, like.feat.shape[1]))
-        self.points = Points.unchecked(self._line.clone(), feat, like.offset.new_full((clouds,), rows))
+    def __init__(self, like: Points, max_points: int, max_clouds: int) -> None:
+        self._padding_coord = like.coord.new_zeros((max_points, 3))
+        self._padding_coord[:, 0] = torch.linspace(0, 1, max_points, device=like.coord.device)
+        feat = like.feat.new_zeros((max_points, like.feat.shape[1]))
+        self.points = Points.unchecked(
+            self._padding_coord.clone(), feat, like.offset.new_full((max_clouds,), max_points)
+        )
 
     def fill(self, points: Points) -> None:
-        real, clouds, own = len(points), len(points.offset), self.points
-        own.coord[:real], own.feat[:real], own.offset[:clouds] = points.coord, points.feat, points.offset
-        if real < len(own):
-            own.coord[real:], own.feat[real:] = self._line[real:], 0
-        if clouds < len(own.offset):
-            own.offset[clouds:] = len(own)
+        """Copies a batch into the buffers, and pads the rest of them."""
+        num_points, num_clouds = len(points), len(points.offset)
+        padded = self.points
+        padded.coord[:num_points] = points.coord
+        padded.feat[:num_points] = points.feat
+        padded.offset[:num_clouds] = points.offset
+        if num_points < len(padded):
+            padded.coord[num_points:] = self._padding_coord[num_points:]
+            padded.feat[num_points:] = 0
+        if num_clouds < len(padded.offset):
+            padded.offset[num_clouds:] = len(padded)
 
 
 class GraphCache:
-    """Calls a model that never waits for the host through one graph for each bucket of sizes, in one memory pool."""
+    """Runs a model through CUDA graphs: one for each bucket of batch sizes, all in one memory pool.
+
+    The model must never synchronize with the host. The least recently used graph is dropped beyond `MAX_GRAPHS`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._graphs: OrderedDict[Hashable, tuple[PaddedBatch, Callable[[], Prediction]]] = OrderedDict()
         self._pools: dict[torch.device, Any] = {}
-        self._weights = 0
+        self._weights_address = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphCache, (self._model,)  # a graph cannot be copied
@@ -62,16 +73,18 @@ class GraphCache:
     def __call__(self, points: Points) -> Prediction:
         if len(points) > MAX_POINTS:
             return self._model(points)
-        if (weights := next(self._model.parameters()).data_ptr()) != self._weights:  # they were moved or cast
+        address = next(self._model.parameters()).data_ptr()
+        if address != self._weights_address:  # the model was moved or cast, so the graphs point at stale memory
             self._graphs.clear()
             self._pools.clear()
-            self._weights = weights
-        rows = bucket(len(points))
-        clouds = bucket(len(points.offset) + (rows > len(points)))
-        key = rows, clouds, points.coord.dtype, points.feat.dtype, points.feat.shape[1], points.feat.device
+            self._weights_address = address
+        max_points = bucket(len(points))
+        padding_clouds = 1 if max_points > len(points) else 0
+        max_clouds = bucket(len(points.offset) + padding_clouds)
+        key = max_points, max_clouds, points.coord.dtype, points.feat.dtype, points.feat.shape[1], points.feat.device
         with torch.inference_mode(), torch.cuda.device_of(points.feat):
             if key not in self._graphs:
-                batch = PaddedBatch(points, rows, clouds)
+                batch = PaddedBatch(points, max_points, max_clouds)
                 batch.fill(points)
                 self._graphs[key] = batch, self._capture(batch.points)
                 if len(self._graphs) > MAX_GRAPHS:
@@ -80,17 +93,18 @@ class GraphCache:
             batch, replay = self._graphs[key]
             batch.fill(points)
             logits, heads = replay()
-        real = len(points.offset) if Capabilities.of(self._model).per_cloud else len(points)
-        return Prediction(logits[:real].clone(), heads[:, :real].clone())
+        num_valid = len(points.offset) if Capabilities.of(self._model).per_cloud else len(points)
+        return Prediction(logits[:num_valid].clone(), heads[:, :num_valid].clone())
 
     def _capture(self, points: Points) -> Callable[[], Prediction]:
         device = points.feat.device
         stream = _capture_stream(device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            self._model(points)  # refuses bad input, compiles kernels and gives cuBLAS its workspace, outside the graph
+            # A warm-up outside the graph refuses bad input, compiles the kernels and lets cuBLAS allocate a workspace.
+            self._model(points)
         graph = torch.cuda.CUDAGraph()
-        # thread_local: a loader may pin memory on another thread meanwhile.
+        # The mode is thread_local because a data loader may pin memory on another thread during the capture.
         with torch.cuda.graph(graph, self._pools.get(device), stream, capture_error_mode="thread_local"):
             output = self._model(points)
         self._pools[device] = graph.pool()

@@ -1,4 +1,4 @@
-"""The inference copy of a model."""
+"""`sf.optimize`, which makes a faster copy of a model for inference."""
 
 from copy import deepcopy
 from itertools import pairwise
@@ -16,16 +16,22 @@ from sparsefuse.structures import Points
 
 
 def optimize(model: nn.Module, dtype: torch.dtype | None = None) -> "Optimized":
-    """An inference-only copy of `model` on its present device, with its norms folded into its weights.
+    """Returns an inference-only copy of `model` on the same device, with its batch norms folded into its weights.
 
-    On a GPU it computes in float16, unless `dtype` or the engine says otherwise, and replays CUDA graphs where the
-    model and its engine allow them. `model` is not changed.
+    On a GPU it computes in float16, unless `dtype` is given or an engine lacks that type, and it replays CUDA graphs
+    where the model and its engines allow them. `model` is not changed.
     """
-    with torch.inference_mode(False):  # torch would not count the changes to such weights
+    with torch.inference_mode(False):  # inference tensors have no version counter, which the weight caches need
         return model if isinstance(model, Optimized) else Optimized(model, dtype)
 
 
 class Optimized(nn.Module):
+    """The inference-only copy that `optimize` returns. It is called like the model, and always stays in eval mode.
+
+    `model` is the folded copy, and `capabilities` are those of the original. `is_reentrant` says whether several
+    threads may call it at once.
+    """
+
     def __init__(self, model: nn.Module, dtype: torch.dtype | None) -> None:
         super().__init__()
         self.model = deepcopy(model).eval()
@@ -33,13 +39,15 @@ class Optimized(nn.Module):
             if isinstance(module, Block):
                 module.fold()
         parameter, engines = next(self.model.parameters()), engines_of(self.model)
-        halves = parameter.is_cuda and all(torch.float16 in engine.dtypes(parameter.device) for engine in engines)
-        self.model.to(dtype or (torch.float16 if halves else parameter.dtype)).requires_grad_(False)
+        use_float16 = parameter.is_cuda and all(torch.float16 in engine.dtypes(parameter.device) for engine in engines)
+        self.model.to(dtype or (torch.float16 if use_float16 else parameter.dtype)).requires_grad_(False)
         freeze(self.model.parameters())
         self.capabilities = Capabilities.of(model)
         self._capturable = self.capabilities.capturable and all(engine.capturable for engine in engines)
-        is_ours = all(type(part).__module__.startswith(("sparsefuse.", "torch.")) for part in self.model.modules())
-        self.is_reentrant = parameter.is_cpu and is_ours and all(engine.name == "native" for engine in engines)
+        is_builtin = all(
+            type(module).__module__.startswith(("sparsefuse.", "torch.")) for module in self.model.modules()
+        )
+        self.is_reentrant = parameter.is_cpu and is_builtin and all(engine.name == "native" for engine in engines)
         self._graphs = GraphCache(self.model)
         self.eval()
 
@@ -52,23 +60,24 @@ class Optimized(nn.Module):
                 return self._graphs(points)
             if not points.feat.is_cpu:
                 return self.model(points)
-            predictions = [self.model(group) for group in _groups(points, self.capabilities.cpu_batch_points)]
+            predictions = [self.model(batch) for batch in _split_batch(points, self.capabilities.cpu_batch_points)]
             logits, heads = zip(*predictions, strict=True)
             return Prediction(torch.cat(logits), torch.cat(heads, dim=1))
 
 
-def _groups(points: Points, size: int) -> list[Points]:
-    """Runs of whole clouds, each of about `size` points or one cloud."""
-    ends = [0, *points.offset.tolist()]
-    cuts = [0]
-    for cloud in range(1, len(ends) - 1):
-        if ends[cloud + 1] - ends[cuts[-1]] > size:
-            cuts.append(cloud)
+def _split_batch(points: Points, max_points: int) -> list[Points]:
+    """Splits a batch between clouds into batches of at most `max_points` points. A larger cloud stays whole."""
+    ptr = [0, *points.offset.tolist()]
+    num_clouds = len(ptr) - 1
+    first_clouds = [0]
+    for cloud in range(1, num_clouds):
+        if ptr[cloud + 1] - ptr[first_clouds[-1]] > max_points:
+            first_clouds.append(cloud)
     return [
         Points.unchecked(
-            points.coord[ends[first] : ends[last]],
-            points.feat[ends[first] : ends[last]],
-            points.offset[first:last] - ends[first],
+            points.coord[ptr[start] : ptr[stop]],
+            points.feat[ptr[start] : ptr[stop]],
+            points.offset[start:stop] - ptr[start],
         )
-        for first, last in pairwise([*cuts, len(ends) - 1])
+        for start, stop in pairwise([*first_clouds, num_clouds])
     ]

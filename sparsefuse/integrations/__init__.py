@@ -1,1 +1,1 @@
-"""sparsefuse inside other codebases. Importing a framework's module here registers our parts with it."""
+"""Adapters for other frameworks. Importing a framework's module here registers sparsefuse's models with it."""

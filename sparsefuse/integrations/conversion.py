@@ -1,4 +1,4 @@
-"""`sf.convert`: a spconv or MinkowskiEngine network, moved onto the native engine."""
+"""`sf.convert`, which moves a spconv or MinkowskiEngine network onto the native engine."""
 
 from collections.abc import Collection
 from functools import partial
@@ -19,28 +19,29 @@ _RECIPES = {
 
 
 def convert(model: Network, leave: Collection[str] = ()) -> Network:
-    """Changes `model` in place, and returns it. Its layers keep their classes, and its weights their names and shapes.
+    """Makes a spconv or MinkowskiEngine `model` run on the native engine, in place, and returns it.
 
-    If any layer cannot be converted, the error names each and nothing has changed. Layers whose class or place is in
-    `leave` stay on their own engine. Build the optimizer afterwards, since weights are laid out anew in memory.
+    Its layers keep their classes, and its weights keep their names and shapes. If any layer cannot be converted, the
+    error names each such layer and nothing is changed. A layer whose class name or module path is in `leave` stays on
+    its original engine.
     """
-    chosen: list[tuple[nn.Module, Recipe]] = []
+    convertible: list[tuple[nn.Module, Recipe]] = []
     refused = []
     for name, layer in model.named_modules():
         if name in leave or type(layer).__name__ in leave:
             continue
         try:
             if recipe := recipe_for(layer, _RECIPES):
-                chosen.append((layer, recipe))
+                convertible.append((layer, recipe))
         except Unsupported as reason:
             refused.append(f"'{name}' ({type(layer).__name__}) {reason}")
     if refused:
         raise InputError(
             f"nothing was converted, because {'; '.join(refused)}. `leave=[...]` keeps layers on their engine"
         )
-    if not (chosen or leave):
+    if not (convertible or leave):
         raise InputError(f"{type(model).__name__} has no layer of spconv or MinkowskiEngine to convert")
-    for layer, recipe in chosen:
+    for layer, recipe in convertible:
         recipe.prepare(layer)
         layer.forward = partial(recipe.forward, layer)  # unlike a bound method, it survives pickling
     return model

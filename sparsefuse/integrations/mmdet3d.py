@@ -14,7 +14,11 @@ from sparsefuse.structures import SparseTensor
 
 @MODELS.register_module()
 class SparseFuseBackbone(nn.Module):
-    """`SparseEncoder` on the voxels of a `MinkUNet` segmentor. `batch_first` must match the data preprocessor's."""
+    """`SparseEncoder` as the backbone of a `MinkUNet` segmentor. It returns a feature pyramid for `APCFNeck`.
+
+    `batch_first` says whether the batch index is the first column of `coors` or the last, and must match the data
+    preprocessor's setting.
+    """
 
     def __init__(
         self,
@@ -29,8 +33,8 @@ class SparseFuseBackbone(nn.Module):
 
     def forward(self, voxel_features: Tensor, coors: Tensor) -> list[SparseTensor]:  # [V, C], integer [V, 4]
         coors = coors if self.batch_first else coors.roll(1, 1)
-        steps = coors[:, 0].diff(prepend=coors.new_zeros(1))
-        if len(coors) > 1 and bool(torch.logical_or(steps < 0, steps > 1).any()):
+        batch_steps = coors[:, 0].diff(prepend=coors.new_zeros(1))
+        if len(coors) > 1 and bool(torch.logical_or(batch_steps < 0, batch_steps > 1).any()):
             raise InputError(
                 f"the batch index is not where batch_first={self.batch_first} says: match the data_preprocessor"
             )
@@ -39,9 +43,9 @@ class SparseFuseBackbone(nn.Module):
 
 @MODELS.register_module()
 class APCFNeck(nn.Module):
-    """APCF on a pyramid of ours, spconv's or MinkowskiEngine's. `options` are its switches.
+    """`APCF` as a neck, on a pyramid of sparsefuse, spconv or MinkowskiEngine tensors. `options` are passed to it.
 
-    With `out_channels` it gives features [V, out_channels] on the finest level, and otherwise the mixed pyramid.
+    With `out_channels` it returns features [V, out_channels] on the finest level, and otherwise the fused pyramid.
     """
 
     def __init__(

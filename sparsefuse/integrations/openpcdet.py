@@ -13,9 +13,10 @@ from sparsefuse.structures import SparseTensor
 
 
 class APCFBackBone8x(nn.Module):
-    """Stands in for `VoxelBackBone8x`, with its sites, shapes, strides and widths. Axes are (batch, z, y, x).
+    """A drop-in replacement for `VoxelBackBone8x`, with the same output indices, shapes, strides and widths.
 
-    `model_cfg` may hold `CHANNELS`, `OUT_CHANNELS`, `ENGINE`, `last_pad`, and `APCF`'s switches under `APCF`.
+    Axes are (batch, z, y, x). `model_cfg` may hold `CHANNELS`, `OUT_CHANNELS`, `ENGINE`, `last_pad`, and keyword
+    arguments for `APCF` under `APCF`.
     """
 
     def __init__(self, model_cfg: Mapping[str, Any], input_channels: int, grid_size: Sequence[int], **_: Any) -> None:
@@ -33,8 +34,8 @@ class APCFBackBone8x(nn.Module):
             for fine, coarse, padding in zip(widths, widths[1:], ((1, 1, 1), (1, 1, 1), (0, 1, 1)), strict=False)
         )
         self.apcf = APCF(widths, SparseLadder(engine=engine), **model_cfg.get("APCF", {}))
-        window = (3, 1, 1), (2, 1, 1), model_cfg.get("last_pad", 0)
-        self.out = SparseConvBlock(SparseConv3d(widths[-1], self.num_point_features, *window, engine=engine))
+        window = {"kernel_size": (3, 1, 1), "stride": (2, 1, 1), "padding": model_cfg.get("last_pad", 0)}
+        self.out = SparseConvBlock(SparseConv3d(widths[-1], self.num_point_features, **window, engine=engine))
 
     def forward(self, batch_dict: dict[str, Any]) -> dict[str, Any]:
         x = SparseTensor(batch_dict["voxel_features"], batch_dict["voxel_coords"].int())
@@ -44,21 +45,21 @@ class APCFBackBone8x(nn.Module):
             pyramid.append(block(x))
             shapes.append(shape)
         levels = list(zip(self.apcf(pyramid), shapes, strict=True))
-        *levels, encoded = (
-            spconv.SparseConvTensor(x.feat, x.coords.int(), shape, batch_dict["batch_size"])
-            for x, shape in (*levels, _strided(self.out, *levels[-1]))
+        levels.append(_strided(self.out, *levels[-1]))
+        *multi_scale, encoded = (
+            spconv.SparseConvTensor(x.feat, x.coords.int(), shape, batch_dict["batch_size"]) for x, shape in levels
         )
         batch_dict.update(
             encoded_spconv_tensor=encoded,
             encoded_spconv_tensor_stride=8,
-            multi_scale_3d_features=dict(zip(self.backbone_channels, levels, strict=True)),
-            multi_scale_3d_strides={name: 1 << level for level, name in enumerate(self.backbone_channels)},
+            multi_scale_3d_features=dict(zip(self.backbone_channels, multi_scale, strict=True)),
+            multi_scale_3d_strides={name: 2**level for level, name in enumerate(self.backbone_channels)},
         )
         return batch_dict
 
 
 def _strided(block: Any, x: SparseTensor, shape: list[int]) -> tuple[SparseTensor, list[int]]:
-    """Onto the sites that spconv would give, and their shape."""
+    """Runs a strided block onto the output indices that spconv would give. Returns the result and its shape."""
     shape = block.op.window.output_shape(shape)
     grid = x.grid.coarser(block.op.window, "touched").within(shape)
     return block(x, SparseTensor(x.feat.new_empty((len(grid.coords), 0)), grid)), shape

@@ -1,4 +1,4 @@
-"""Our segmentation networks in Pointcept's registry: `custom_imports = dict(imports=[this module])`."""
+"""Registers sparsefuse's segmentation models with Pointcept: `custom_imports = dict(imports=[this module])`."""
 
 import pickle
 from multiprocessing.reduction import ForkingPickler
@@ -15,16 +15,19 @@ from sparsefuse.structures import Points
 
 
 class Backbone(nn.Module):
-    """Gives logits [N, num_classes] for Pointcept's rows, repeated voxels included.
+    """A sparsefuse model as a Pointcept backbone. It returns logits [N, num_classes], also for duplicate voxels.
 
-    A network on voxels takes `grid_coord` as its cells unless it is given a `voxel_size`. Any other reads `coord`.
+    A voxel network takes `grid_coord` as its voxel coordinates, unless it is given a `voxel_size`. Any other network
+    reads `coord`.
     """
 
     def __init__(self, name: str, **options: Any) -> None:
         super().__init__()
         spec = {"type": name, **options}
         self.on_grid = takes(spec, "voxel_size", "model") and "voxel_size" not in options
-        self.network = build({**spec, **({"voxel_size": 1.0} if self.on_grid else {})}, kind="model")
+        if self.on_grid:
+            spec["voxel_size"] = 1.0
+        self.network = build(spec, kind="model")
 
     def forward(self, data: dict[str, Tensor]) -> Tensor:
         return self.predict(data).logits
@@ -49,21 +52,23 @@ class DeepSupervisionSegmentor(nn.Module):
         return out
 
 
-def _named(name: str) -> type:
-    def start(self: Backbone, **options: Any) -> None:
+def _backbone_class(name: str) -> type:
+    """Makes a subclass of `Backbone` for the model `name`, since Pointcept's registry holds one class for each type."""
+
+    def init(self: Backbone, **options: Any) -> None:
         Backbone.__init__(self, name, **options)
 
-    return type(name, (Backbone,), {"__init__": start, "__module__": __name__})
+    return type(name, (Backbone,), {"__init__": init, "__module__": __name__})
 
 
-def _unpickled(data: bytes) -> Config:
+def _unpickle_config(data: bytes) -> Config:
     return pickle.loads(data)
 
 
 for _name in names("model"):
     if not Capabilities.of(lookup(_name, "model")).per_cloud:
-        globals()[_name] = MODELS.register_module(module=_named(_name))
+        globals()[_name] = MODELS.register_module(module=_backbone_class(_name))
 
-# Pointcept runs `custom_imports` in the parent process alone, and hands each spawned worker the config. To rebuild it
-# through a function of this module, the worker has to import this module too.
-ForkingPickler.register(Config, lambda config: (_unpickled, (pickle.dumps(config),)))
+# Pointcept runs `custom_imports` only in the parent process, and sends the config to each spawned worker. Unpickling
+# the config through a function of this module makes the worker import this module too, which registers the models.
+ForkingPickler.register(Config, lambda config: (_unpickle_config, (pickle.dumps(config),)))

@@ -1,4 +1,4 @@
-"""What the conversion of any host's layer consists of."""
+"""Recipes, which tell `sf.convert` how to run one class of another package's layers on the native engine."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,39 +7,44 @@ from torch import nn
 
 
 class Unsupported(Exception):
-    """The message is what is wrong with the layer, as the rest of a sentence that starts with its name."""
+    """Raised for a layer that cannot be converted. The message continues a sentence that starts with its name."""
 
 
-def _nothing(layer: Any) -> None:
+def _no_op(layer: Any) -> None:
     pass
 
 
 class Recipe(NamedTuple):
-    forward: Callable[..., Any]  # called with the layer, and then with what its own `forward` takes
-    check: Callable[[Any], None] = _nothing  # raises Unsupported
-    prepare: Callable[[Any], None] = _nothing
+    """The functions that convert one class of layers."""
+
+    forward: Callable[..., Any]  # replaces the layer's `forward`, and takes the layer as its first argument
+    check: Callable[[Any], None] = _no_op  # raises Unsupported if the layer cannot be converted
+    prepare: Callable[[Any], None] = _no_op  # runs once on the layer, after all layers have passed their checks
 
 
-def recipe_for(layer: nn.Module, hosts: Mapping[str, Mapping[str, Recipe | None]]) -> Recipe | None:
-    """`hosts` lists by package the classes that call its compiled code, with None for those that we lack.
+def recipe_for(layer: nn.Module, recipes_by_package: Mapping[str, Mapping[str, Recipe | None]]) -> Recipe | None:
+    """Returns the recipe for `layer`, or None if it only handles features and so needs no conversion.
 
-    Any other layer only handles features, and needs no recipe.
+    `recipes_by_package` lists each package's classes that call its compiled code. A class that maps to None has no
+    counterpart here, and raises `Unsupported`.
     """
-    for kind in type(layer).__mro__:
-        package = kind.__module__.partition(".")[0]
-        recipes = hosts.get("MinkowskiEngine" if package.startswith("Minkowski") else package, {})  # it has many roots
-        if kind.__name__ in recipes:
-            if (recipe := recipes[kind.__name__]) is None:
+    for base in type(layer).__mro__:
+        package = base.__module__.partition(".")[0]
+        if package.startswith("Minkowski"):  # MinkowskiEngine imports its files as top-level modules
+            package = "MinkowskiEngine"
+        recipes = recipes_by_package.get(package, {})
+        if base.__name__ in recipes:
+            if (recipe := recipes[base.__name__]) is None:
                 raise Unsupported("has no counterpart")
-            if type(layer).forward is not kind.forward:  # type: ignore[attr-defined]
+            if type(layer).forward is not base.forward:  # type: ignore[attr-defined]
                 raise Unsupported("has a forward of its own")
             recipe.check(layer)
             return recipe
     return None
 
 
-def three(values: Sequence[int], fill: int) -> list[int]:
-    """A setting of a layer with up to three axes, for three."""
+def padded_to_3d(values: Sequence[int], fill: int) -> list[int]:
+    """Pads a per-axis setting, such as the kernel size of a 2-D layer, to three axes with `fill`."""
     if len(values) > 3:
         raise Unsupported(f"has {len(values)} axes, and we have three")
-    return [*values, *[fill] * (3 - len(values))]
+    return list(values) + [fill] * (3 - len(values))

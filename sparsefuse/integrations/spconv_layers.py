@@ -1,4 +1,4 @@
-"""spconv's layers on the native engine. Sites, shapes and index keys follow spconv's rules."""
+"""spconv's layers on the native engine. Output indices, spatial shapes and indice keys follow spconv's rules."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsefuse import ops
 from sparsefuse.engines.native import NativeEngine
 from sparsefuse.errors import InputError
-from sparsefuse.integrations.recipes import Recipe, Unsupported, three
+from sparsefuse.integrations.recipes import Recipe, Unsupported, padded_to_3d
 from sparsefuse.nn.checks import check_features
 from sparsefuse.nn.conv import convolve
 from sparsefuse.structures import Grid, SparseTensor, foreign
@@ -16,21 +16,21 @@ from sparsefuse.structures import Grid, SparseTensor, foreign
 _ENGINE = NativeEngine()
 
 
-class _Step(NamedTuple):
-    """What a strided layer leaves under its `indice_key`, for the inverse convolution."""
+class _IndiceData(NamedTuple):
+    """What a strided layer stores under its `indice_key`, for the inverse convolution to read."""
 
-    source: Any  # its input, without features
+    source: Any  # the strided layer's input, without its features
     grid: Grid
     window: ops.Window
 
 
 def _window(layer: Any) -> ops.Window:
-    kernel, dilation = three(layer.kernel_size, 1), three(layer.dilation, 1)
+    kernel, dilation = padded_to_3d(layer.kernel_size, 1), padded_to_3d(layer.dilation, 1)
     if min(kernel) < 1 or (layer.subm and not all(size % 2 for size in kernel)):
         raise Unsupported(f"has the kernel {layer.kernel_size}")
     if layer.subm:  # spconv reads neither its stride nor its padding
         return ops.Window.of(kernel, dilation=dilation)
-    return ops.Window.of(kernel, three(layer.stride, 1), three(layer.padding, 0), dilation)
+    return ops.Window.of(kernel, padded_to_3d(layer.stride, 1), padded_to_3d(layer.padding, 0), dilation)
 
 
 def _check(layer: Any) -> None:
@@ -54,51 +54,55 @@ def _convolution(layer: Any, input: Any, add_input: Any = None) -> Any:
         return input.replace_feature(ops.Epilogue(residual=residual).apply(out))
     x, window = foreign.adopt(input), layer.window
     if layer.inverse:
-        step = input.indice_dict.get(layer.indice_key)
-        if not isinstance(step, _Step) or step.window.kernel != window.kernel:
+        stored = input.indice_dict.get(layer.indice_key)
+        if not isinstance(stored, _IndiceData) or stored.window.kernel != window.kernel:
             raise InputError(f"no converted layer with the same kernel has left the indice_key '{layer.indice_key}'")
-        sites, grid, window = step.source.replace_feature(input.features[:0]), step.grid, step.window
-        sites.indice_dict = input.indice_dict
+        template, grid, window = stored.source.replace_feature(input.features[:0]), stored.grid, stored.window
+        template.indice_dict = input.indice_dict
     else:
-        sites, grid = _output_sites(layer, input, x.grid)
-    kernel = layer.weight.movedim(-1, 1)[(..., *[None] * (3 - layer.ndim))]
+        template, grid = _output_template(layer, input, x.grid)
+    kernel = layer.weight.movedim(-1, 1)
+    for _ in range(3 - layer.ndim):
+        kernel = kernel.unsqueeze(-1)
     transposed, epilogue = layer.inverse or layer.transposed, ops.Epilogue(layer.bias, residual)
-    return _finish(sites, grid, convolve(_ENGINE, x, grid, kernel, window, transposed, epilogue))
+    return _output_tensor(template, grid, convolve(_ENGINE, x, grid, kernel, window, transposed, epilogue))
 
 
 def _pooling(reduce: str, layer: Any, input: Any) -> Any:
     x = foreign.adopt(input)
-    sites, grid = _output_sites(layer, input, x.grid)
+    template, grid = _output_template(layer, input, x.grid)
     merged: SparseTensor = x.merged()
-    return _finish(sites, grid, ops.gather_pool(merged.feat, merged.grid.link(grid, layer.window).down(), reduce))
+    return _output_tensor(
+        template, grid, ops.gather_pool(merged.feat, merged.grid.link(grid, layer.window).down(), reduce)
+    )
 
 
-def _output_sites(layer: Any, input: Any, grid: Grid) -> tuple[Any, Grid]:
-    """A host tensor with the output's sites and keys, and its grid."""
+def _output_template(layer: Any, input: Any, grid: Grid) -> tuple[Any, Grid]:
+    """Returns a spconv tensor with the output's indices, shape and indice keys, and the output's grid."""
     if layer.subm:
         return input, grid
     window, out = layer.window, input.shadow_copy()
     if getattr(layer, "transposed", False):  # spconv sizes this output as if there were no dilation
-        sides = zip(input.spatial_shape, window.stride, window.padding, window.kernel, strict=False)
+        axes = zip(input.spatial_shape, window.stride, window.padding, window.kernel, strict=False)
         out.spatial_shape = [
-            (n - 1) * s - 2 * p + k + more for (n, s, p, k), more in zip(sides, layer.output_padding, strict=True)
+            (n - 1) * s - 2 * p + k + extra for (n, s, p, k), extra in zip(axes, layer.output_padding, strict=True)
         ]
         target = Grid(grid.sites.reached(window), ordered=True)
     else:
         out.spatial_shape = window.output_shape(input.spatial_shape)
         target = grid.coarser(window, "touched")
-    target = target.within(three(out.spatial_shape, 1))
+    target = target.within(padded_to_3d(out.spatial_shape, 1))
     out.indices = target.coords[:, : layer.ndim + 1].int().contiguous()
     if layer.indice_key is not None:
         out.indice_dict = {
             **input.indice_dict,
-            layer.indice_key: _Step(input.replace_feature(input.features[:0].detach()), grid, window),
+            layer.indice_key: _IndiceData(input.replace_feature(input.features[:0].detach()), grid, window),
         }
     return out, target
 
 
-def _finish(sites: Any, grid: Grid, feat: Tensor) -> Any:
-    out = sites.replace_feature(feat)
+def _output_tensor(template: Any, grid: Grid, feat: Tensor) -> Any:
+    out = template.replace_feature(feat)
     foreign.keep_grid(out, grid)
     return out
 

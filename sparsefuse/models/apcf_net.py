@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from sparsefuse.models.classifier import Classifier
-from sparsefuse.models.inputs import accept
+from sparsefuse.models.inputs import checked_input
 from sparsefuse.models.pointconv import SCENE, SHAPE, SHAPE_MLP, Plan, PointConvBackbone
 from sparsefuse.models.prediction import Prediction
 from sparsefuse.nn import APCF, Ladder, PyramidClassificationHead, PyramidSegmentationHead
@@ -17,14 +17,18 @@ from sparsefuse.validation import check_arguments
 
 
 def build_apcf(channels: Sequence[int], ladder: Ladder, options: Mapping[str, Any] | None) -> APCF:
-    """From a model's `apcf` key."""
+    """Builds the APCF neck of a model from `options`, the `model.apcf` section of its config."""
     build = partial(APCF, channels, ladder)
     return build(**check_arguments(build, options or {}, "model.apcf"))
 
 
 @register("model")
 class APCFSegmenter(nn.Module):
-    """Labels every point. `apcf` holds `APCF`'s switches, the rows of the paper's tables IV and V."""
+    """APCF-Net for semantic segmentation: a PointConv backbone, `APCF` and a pyramid head label every point.
+
+    `apcf` holds keyword arguments for `APCF`, whose switches are the rows of the paper's tables IV and V. The other
+    arguments are those of `PointConvSegmenter`.
+    """
 
     cpu_batch_points = 1 << 16
 
@@ -49,14 +53,17 @@ class APCFSegmenter(nn.Module):
         self.classifier = Classifier([2 * widths[0] + in_channels, 2 * widths[0]], num_classes, dropout)
 
     def forward(self, points: Points) -> Prediction:
-        x, *pyramid = self.backbone(accept(self, points))
+        x, *pyramid = self.backbone(checked_input(self, points))
         fused = pyramid[0].with_feat(self.head(self.apcf(pyramid)))
         return self.classifier([fused.interpolated(x.sites).feat, x.feat])
 
 
 @register("model")
 class APCFClassifier(nn.Module):
-    """Labels each cloud."""
+    """APCF-Net for classification: a PointConv backbone, `APCF` and a pooling head give one label for each cloud.
+
+    `apcf` holds keyword arguments for `APCF`. The other arguments are those of `PointConvClassifier`.
+    """
 
     per_cloud = True
     cpu_batch_points = 1 << 14
@@ -81,4 +88,5 @@ class APCFClassifier(nn.Module):
         self.classifier = Classifier([self.head.out_channels, *self.backbone.scaled(SHAPE_MLP)], num_classes, dropout)
 
     def forward(self, points: Points) -> Prediction:
-        return self.classifier(self.head(self.apcf(self.backbone(accept(self, points))[1:])))
+        pyramid = self.backbone(checked_input(self, points))[1:]
+        return self.classifier(self.head(self.apcf(pyramid)))

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 
 class Capabilities(NamedTuple):
-    """A model declares any of these as a class attribute of the same name, and has the default otherwise.
+    """The optional properties of a model that training and inference read.
 
-    `per_cloud`: it classifies whole clouds, and gives one row for each.
-    `capturable`: no shape in its pass depends on the coordinates, so a CUDA graph can hold it.
-    `cpu_batch_points`: how many points an inference pass on a CPU takes before its activations outgrow the cache.
+    A model declares one as a class attribute of the same name, and otherwise has the default.
+
+    `per_cloud` means that it classifies whole clouds, and returns one row for each. `capturable` means that no shape in
+    its forward pass depends on the coordinates, so a CUDA graph can capture it. `cpu_batch_points` is how many points
+    one inference pass on a CPU can take before its activations outgrow the cache.
     """
 
     per_cloud: bool = False
@@ -17,5 +19,6 @@ class Capabilities(NamedTuple):
 
     @classmethod
     def of(cls, model: Any) -> "Capabilities":
-        """From a model or its class."""
-        return cls(**{name: getattr(model, name, default) for name, default in cls._field_defaults.items()})
+        """Reads the capabilities of a model or of a model class."""
+        values: dict[str, Any] = {name: getattr(model, name, default) for name, default in cls._field_defaults.items()}
+        return cls(**values)

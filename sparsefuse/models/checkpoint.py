@@ -1,4 +1,4 @@
-"""The checkpoint format: Lightning's own entries, plus one that makes the file complete in itself."""
+"""The checkpoint format: a Lightning checkpoint with one more entry, from which the model can be rebuilt."""
 
 import pickle
 from collections.abc import Mapping, Sequence
@@ -16,41 +16,50 @@ _KEY = "sparsefuse"
 
 
 class Checkpoint(NamedTuple):
+    """The contents of a checkpoint file, as `read_checkpoint` returns them."""
+
     config: dict[str, Any]  # the run's resolved config, with its `preprocess` section
     classes: list[str]
     weights: dict[str, Tensor]
     step: int
-    score: float | None  # the task's headline, if these weights were scored before they were saved
-    label_values: list[int]  # what a prediction holds for each class
-    ignore_value: int  # and for a point without coordinates
-    spacing: float | None  # between the points that the network trained on, in metres
+    score: float | None  # the task's main metric, if these weights were scored before they were saved
+    label_values: list[int]  # the value that is written to an output file for each class
+    ignore_value: int  # the value that is written for a point without coordinates
+    spacing: float | None  # the distance between the points that the network trained on, in metres
 
     def restore(self, **changes: Any) -> nn.Module:
-        """The model in eval mode, with `classes` and `preprocess` as attributes. `changes` amend its config."""
+        """Builds the model in eval mode, with `classes` and `preprocess` as attributes.
+
+        `changes` override keys of the model's config.
+        """
         spec = {**self.config["model"], **changes}
-        _check_fit(spec, self.weights)
+        _check_weights_match(spec, self.weights)
         model = build(spec, kind="model")
         model.load_state_dict(self.weights)
         model.classes, model.preprocess = self.classes, self.config["preprocess"]
         return model.eval()
 
     def initialize(self, model: nn.Module) -> list[str]:
-        """Copies the weights that fit into a model for other classes or inputs. Returns the names of its others."""
-        own = model.state_dict()
-        fitting = {
-            name: value for name, value in self.weights.items() if name in own and own[name].shape == value.shape
+        """Copies the weights whose names and shapes match into `model`, which may have other classes or inputs.
+
+        Returns the names of the model's weights that were not loaded.
+        """
+        state = model.state_dict()
+        matching = {
+            name: value for name, value in self.weights.items() if name in state and state[name].shape == value.shape
         }
-        if 2 * sum(value.numel() for value in fitting.values()) < sum(value.numel() for value in own.values()):
+        if 2 * sum(value.numel() for value in matching.values()) < sum(value.numel() for value in state.values()):
             raise InputError(f"under half of the model fits the checkpoint, whose own model is {self.config['model']}")
-        return model.load_state_dict(fitting, strict=False).missing_keys
+        return model.load_state_dict(matching, strict=False).missing_keys
 
 
 def describe(config: Mapping[str, Any], classes: Sequence[str], **facts: Any) -> dict[str, Any]:
-    """What a run adds to Lightning's checkpoint. It is plain data, so the file loads with `weights_only=True`."""
+    """Returns the entry that a run adds to its checkpoints. It is plain data, which loads with `weights_only=True`."""
     return {_KEY: {"format_version": FORMAT_VERSION, "config": dict(config), "classes": list(classes), **facts}}
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
+    """Reads a checkpoint without running any code from it. A missing or damaged file raises an `InputError`."""
     if not Path(path).is_file():
         raise InputError(f"checkpoint '{path}' does not exist")
     with open(path, "rb") as file:
@@ -66,28 +75,39 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
         raise InputError(f"'{path}' is damaged: {error!r}") from None
 
 
-def _unpack(stored: dict[str, Any], own: dict[str, Any], path: str | Path) -> Checkpoint:
-    if own["format_version"] > FORMAT_VERSION:
+def _unpack(stored: dict[str, Any], metadata: dict[str, Any], path: str | Path) -> Checkpoint:
+    if metadata["format_version"] > FORMAT_VERSION:
         raise InputError(
-            f"'{path}' has format {own['format_version']}, newer than {FORMAT_VERSION}: upgrade sparsefuse"
+            f"'{path}' has format {metadata['format_version']}, newer than {FORMAT_VERSION}: upgrade sparsefuse"
         )
-    config = {section: dict(own["config"][section]) for section in ("model", "data", "preprocess", "evaluation")}
+    config = {section: dict(metadata["config"][section]) for section in ("model", "data", "preprocess", "evaluation")}
     weights = {key.removeprefix("model."): value for key, value in stored["state_dict"].items()}
     if sum(value.nbytes for value in weights.values()) > 8 * Path(path).stat().st_size:
         raise InputError(f"'{path}' is damaged: its weights are larger than the file")
-    classes = [str(name) for name in own["classes"]]
-    optional = {"score": own["miou"], "label_values": [*range(len(classes))], "ignore_value": -1, "spacing": None}
-    facts: list[Any] = [own.get(key, default) for key, default in optional.items()]
-    return Checkpoint(own["config"] | config, classes, weights, int(stored["global_step"]), *facts)
+    classes = [str(name) for name in metadata["classes"]]
+    return Checkpoint(
+        config=metadata["config"] | config,
+        classes=classes,
+        weights=weights,
+        step=int(stored["global_step"]),
+        score=metadata.get("score", metadata["miou"]),
+        label_values=metadata.get("label_values", list(range(len(classes)))),
+        ignore_value=metadata.get("ignore_value", -1),
+        spacing=metadata.get("spacing"),
+    )
 
 
-def _check_fit(spec: dict[str, Any], weights: dict[str, Tensor]) -> None:
-    """Builds the model without memory, so that a config cannot ask for more than the weights take."""
-    left = len(weights)
+def _check_weights_match(spec: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    """Checks that the weights have the names and shapes of the model that `spec` describes.
+
+    The model is built on the meta device, so that a config cannot claim more memory than the weights take.
+    """
+    num_registered = 0
 
     def count(module: nn.Module, name: str, parameter: Tensor) -> None:
-        nonlocal left
-        if (left := left - 1) < -2 * len(weights):  # a layer may make a parameter and then replace it
+        nonlocal num_registered
+        num_registered += 1
+        if num_registered > 3 * len(weights):  # a layer may make a parameter and then replace it
             raise InputError("the checkpoint's weights do not fit its model, which has far more layers")
 
     with nn.modules.module.register_module_parameter_registration_hook(count), torch.device("meta"):
@@ -98,5 +118,6 @@ def _check_fit(spec: dict[str, Any], weights: dict[str, Tensor]) -> None:
 
 
 def load(path: str | Path, engine: str | None = None) -> nn.Module:
-    """A checkpoint's model, on the CPU in eval mode. `engine` replaces the one that it trained on."""
-    return read_checkpoint(path).restore(**({"engine": engine} if engine else {}))
+    """Loads a checkpoint's model on the CPU, in eval mode. `engine` replaces the engine that it was trained with."""
+    checkpoint = read_checkpoint(path)
+    return checkpoint.restore(engine=engine) if engine else checkpoint.restore()

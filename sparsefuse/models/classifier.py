@@ -6,21 +6,20 @@ from itertools import pairwise
 from torch import Tensor, nn
 
 from sparsefuse import ops
-from sparsefuse.errors import InputError, require_positive
 from sparsefuse.models.prediction import Prediction
 from sparsefuse.nn import LinearBlock
+from sparsefuse.validation import FractionBelowOne, PositiveInt, validated
 
 
 class Classifier(nn.Module):
-    """An MLP through `widths`, dropout, and a linear layer onto the classes. Its rows may be points or clouds."""
+    """An MLP with the given `widths`, dropout, and a linear layer that gives logits for each point or cloud."""
 
-    def __init__(self, widths: Sequence[int], num_classes: int, dropout: float = 0.0) -> None:
+    @validated
+    def __init__(self, widths: Sequence[int], num_classes: PositiveInt, dropout: FractionBelowOne = 0.0) -> None:
         super().__init__()
-        require_positive(num_classes=num_classes)
-        if not 0 <= dropout < 1:
-            raise InputError(f"dropout must be from 0 to below 1, not {dropout}")
-        self.hidden = nn.Sequential(*(LinearBlock(*io) for io in pairwise(widths)), nn.Dropout(dropout))
+        blocks = [LinearBlock(c_in, c_out) for c_in, c_out in pairwise(widths)]
+        self.hidden = nn.Sequential(*blocks, nn.Dropout(dropout))
         self.linear = nn.Linear(widths[-1], num_classes)
 
-    def forward(self, x: Tensor | list[Tensor]) -> Prediction:  # [N, widths[0]], or column blocks of it
+    def forward(self, x: Tensor | list[Tensor]) -> Prediction:  # [N, widths[0]], or tensors to concatenate into it
         return Prediction.single(ops.linear(self.hidden(x), self.linear.weight, self.linear.bias))

@@ -1,4 +1,4 @@
-"""A model's first look at its input."""
+"""The checks that every model makes on its input."""
 
 from typing import Any
 
@@ -8,8 +8,11 @@ from sparsefuse.ops.dispatch import autocast
 from sparsefuse.structures import Points
 
 
-def accept(model: Any, points: Points) -> Points:
-    """`points` with features of the type that `model` computes in, if their width and device fit. No value is read."""
+def checked_input(model: Any, points: Points) -> Points:
+    """Checks the width and device of `points`, and casts their features to the dtype that `model` computes in.
+
+    It reads no values, so it never waits for the GPU.
+    """
     if not isinstance(points, Points):
         raise InputError(f"{type(model).__name__} takes sparsefuse.Points, not {type(points).__name__}")
     check_features(model, points.feat, model.in_channels)

@@ -7,58 +7,72 @@ from typing import NamedTuple
 from torch import nn
 
 from sparsefuse import ops
-from sparsefuse.errors import InputError, require_positive
+from sparsefuse.errors import InputError
 from sparsefuse.models.classifier import Classifier
-from sparsefuse.models.inputs import accept
+from sparsefuse.models.inputs import checked_input
 from sparsefuse.models.prediction import Prediction
 from sparsefuse.nn import LinearBlock, PointConv, PointDeconv, PointLadder
 from sparsefuse.registry import register
 from sparsefuse.structures import Points, PointTensor
+from sparsefuse.validation import PositiveFloat, validated
 
 
 class Plan(NamedTuple):
-    """One entry for each level."""
+    """The architecture of a `PointConvBackbone`. Every field has one entry for each level, finest first."""
 
-    mlps: Sequence[Sequence[int]]  # its PointConv's hidden widths, and then its output width
-    samples: Sequence[int]  # its farthest points in each cloud; a level of one is the centroid
+    mlps: Sequence[Sequence[int]]  # the hidden widths of the level's PointConv, and then its output width
+    samples: Sequence[int]  # how many points farthest-point sampling keeps of each cloud; 1 means the centroid
     neighbors: Sequence[int]
-    radii: Sequence[float]  # of the density of the points that it reads
+    radii: Sequence[float]  # the radius of the density estimate on the level's input points
 
 
 SCENE = Plan(
-    ((32, 32, 64), (64, 64, 128), (128, 128, 256), (256, 256, 512)),
-    (1024, 256, 64, 36),
-    (32,) * 4,
-    (0.1, 0.2, 0.4, 0.8),
+    mlps=((32, 32, 64), (64, 64, 128), (128, 128, 256), (256, 256, 512)),
+    samples=(1024, 256, 64, 36),
+    neighbors=(32, 32, 32, 32),
+    radii=(0.1, 0.2, 0.4, 0.8),
 )
-SHAPE = Plan(((64, 64, 128), (128, 128, 256), (256, 512, 1024)), (512, 128, 1), (32, 64, 128), (0.1, 0.2, 0.4))
+SHAPE = Plan(
+    mlps=((64, 64, 128), (128, 128, 256), (256, 512, 1024)),
+    samples=(512, 128, 1),
+    neighbors=(32, 64, 128),
+    radii=(0.1, 0.2, 0.4),
+)
 SHAPE_MLP = (512, 256)
-_DECODER = ((128, 128, 128), (256, 128), (256, 256), (512, 512))  # onto the input points, then onto each level
+_DECODER_MLPS = ((128, 128, 128), (256, 128), (256, 256), (512, 512))  # finest first, from the input points
 
 
 class PointConvBackbone(nn.Module):
-    """One PointConv for each level of `plan`, with its widths scaled by `width`."""
+    """An encoder that downsamples by farthest-point sampling, with one `PointConv` for each level.
 
-    def __init__(self, in_channels: int, plan: Plan = SCENE, width: float = 1.0, filters: int = 32) -> None:
+    `plan` gives each level's widths, number of points, number of neighbours and density radius; the default is for
+    scenes. `width` scales all widths. The attributes `widths` and `ladder` are what `APCF` needs to fuse the levels.
+    """
+
+    @validated
+    def __init__(self, in_channels: int, plan: Plan = SCENE, width: PositiveFloat = 1.0, filters: int = 32) -> None:
         super().__init__()
         mlps, samples, neighbors, radii = plan
         if not len(mlps) == len(samples) == len(neighbors) == len(radii):
             raise InputError(f"samples, neighbors and radii need {len(mlps)} entries each, one for each level")
-        require_positive(width=width, samples=min(samples))
+        if not min(samples) > 0:
+            raise InputError(f"samples should be greater than 0, not {min(samples)}")
         self.samples, self._width = list(samples), width
         self.widths = self.scaled([mlp[-1] for mlp in mlps])
         self.ladder = PointLadder(list(radii)[1:], list(neighbors)[1:], min(16, *neighbors), filters)
+        in_out = pairwise([in_channels, *self.widths])
         self.layers = nn.ModuleList(
-            PointConv(*io, self.scaled(mlp[:-1]), k, radius, filters=filters)
-            for io, mlp, k, radius in zip(pairwise([in_channels, *self.widths]), mlps, neighbors, radii, strict=True)
+            PointConv(c_in, c_out, self.scaled(mlp[:-1]), k, radius, filters=filters)
+            for (c_in, c_out), mlp, k, radius in zip(in_out, mlps, neighbors, radii, strict=True)
         )
 
     def scaled(self, widths: Sequence[int]) -> list[int]:
         return [max(1, round(channels * self._width)) for channels in widths]
 
     def forward(self, points: Points) -> list[PointTensor]:
-        """The input, and then each level."""
-        pyramid = [x := PointTensor.from_points(points)]
+        """Returns the input as a `PointTensor`, followed by each level from fine to coarse."""
+        x = PointTensor.from_points(points)
+        pyramid = [x]
         for layer, count in zip(self.layers, self.samples, strict=True):
             x = layer(x, x.sites.centroids() if count == 1 else x.sites.sampled(count))
             pyramid.append(x)
@@ -67,7 +81,11 @@ class PointConvBackbone(nn.Module):
 
 @register("model")
 class PointConvSegmenter(nn.Module):
-    """Labels every point, through a decoder that mirrors the backbone."""
+    """PointConv for semantic segmentation: an encoder and a mirrored decoder with skip connections label every point.
+
+    `width` scales all channel counts, and `filters` is passed to each `PointConv`. `samples`, `neighbors` and `radii`
+    hold, for each of the four levels, the points kept of each cloud, the neighbours read and the density radius.
+    """
 
     def __init__(
         self,
@@ -85,16 +103,19 @@ class PointConvSegmenter(nn.Module):
         self.backbone = backbone = PointConvBackbone(
             in_channels, Plan(SCENE.mlps, samples, neighbors, radii), width, filters
         )
-        mlps, skips = [backbone.scaled(mlp) for mlp in _DECODER], [in_channels, *backbone.widths[:-1]]
-        below = [*(mlp[-1] for mlp in mlps[1:]), backbone.widths[-1]]
+        mlps, skip_widths = [backbone.scaled(mlp) for mlp in _DECODER_MLPS], [in_channels, *backbone.widths[:-1]]
+        coarse_widths = [*(mlp[-1] for mlp in mlps[1:]), backbone.widths[-1]]
         self.up, self.merge = nn.ModuleList(), nn.ModuleList()
-        for (first, *rest), coarse, skip, radius in zip(mlps, below, skips, radii, strict=True):
-            self.up.append(PointDeconv(coarse, first, backbone.ladder.up_neighbors, radius, filters=filters))
-            self.merge.append(nn.Sequential(*(LinearBlock(*io) for io in pairwise([first + skip, *rest]))))
+        for (up_width, *merge_widths), coarse_width, skip_width, radius in zip(
+            mlps, coarse_widths, skip_widths, radii, strict=True
+        ):
+            self.up.append(PointDeconv(coarse_width, up_width, backbone.ladder.up_neighbors, radius, filters=filters))
+            in_out = pairwise([up_width + skip_width, *merge_widths])
+            self.merge.append(nn.Sequential(*(LinearBlock(c_in, c_out) for c_in, c_out in in_out)))
         self.classifier = Classifier([mlps[0][-1]] * 2, num_classes, dropout)
 
     def forward(self, points: Points) -> Prediction:
-        *skips, x = self.backbone(accept(self, points))
+        *skips, x = self.backbone(checked_input(self, points))
         for skip, up, merge in reversed(list(zip(skips, self.up, self.merge, strict=True))):
             x = skip.with_feat(merge([up(x, skip).feat, skip.feat]))
         return self.classifier(x.feat)
@@ -102,7 +123,10 @@ class PointConvSegmenter(nn.Module):
 
 @register("model")
 class PointConvClassifier(nn.Module):
-    """Labels each cloud from the maximum of its last level."""
+    """PointConv for classification: it max-pools the encoder's last level, and gives one label for each cloud.
+
+    The arguments are those of `PointConvSegmenter`, for three levels. A level with one sample is the cloud's centroid.
+    """
 
     per_cloud = True
 
@@ -123,5 +147,5 @@ class PointConvClassifier(nn.Module):
         self.classifier = Classifier([self.backbone.widths[-1], *self.backbone.scaled(SHAPE_MLP)], num_classes, dropout)
 
     def forward(self, points: Points) -> Prediction:
-        top = self.backbone(accept(self, points))[-1]
-        return self.classifier(ops.segment_max(top.feat, top.clouds))
+        coarsest = self.backbone(checked_input(self, points))[-1]
+        return self.classifier(ops.segment_max(coarsest.feat, coarsest.clouds))

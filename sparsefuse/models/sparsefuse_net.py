@@ -1,16 +1,16 @@
 """SparseFuseNet: a sparse encoder, APCF across its pyramid, and FSM joining it to a point branch."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from annotated_types import MinLen
 from torch import nn
 
 from sparsefuse import ops
-from sparsefuse.errors import require_positive
 from sparsefuse.models.apcf_net import build_apcf
 from sparsefuse.models.classifier import Classifier
-from sparsefuse.models.inputs import accept
+from sparsefuse.models.inputs import checked_input
 from sparsefuse.models.prediction import Prediction
 from sparsefuse.nn import (
     FSM,
@@ -23,24 +23,29 @@ from sparsefuse.nn import (
 )  # fmt: skip
 from sparsefuse.registry import register
 from sparsefuse.structures import Grid, Points, SparseTensor
+from sparsefuse.validation import PositiveFloat, PositiveInt, validated
 
 
 @register("model")
 class SparseFuseNet(nn.Module):
-    """Labels every point. A voxel pools its points' embeddings, and each point keeps its own beside the voxel's.
+    """A point-voxel network for semantic segmentation, with APCF and its head in place of a decoder.
 
-    So voxels can be coarse, which is where the speed comes from. APCF and its head take the place of a decoder.
-    `apcf` holds `APCF`'s switches, and without `fsm` the branches are added. The rest is `SparseEncoder`'s.
+    Each voxel, a cube of `voxel_size`, max-pools the embeddings of its points. Each point also keeps its embedding,
+    which `FSM` fuses with the voxel's output. So the voxels can be coarse, which is where the speed comes from.
+
+    `apcf` holds keyword arguments for `APCF`. Without `fsm` the point and voxel branches are added. `channels`,
+    `depths` and `block` are those of `SparseEncoder`.
     """
 
     cpu_batch_points = 1 << 16
 
+    @validated
     def __init__(
         self,
-        in_channels: int,
+        in_channels: PositiveInt,
         num_classes: int,
-        voxel_size: float = 0.05,
-        channels: Sequence[int] = (32, 64, 96, 128, 192),
+        voxel_size: PositiveFloat = 0.05,
+        channels: Annotated[Sequence[PositiveInt], MinLen(1)] = (32, 64, 96, 128, 192),
         depths: Sequence[int] = (0, 1, 1, 2, 2),
         block: Mapping[str, Any] | None = None,
         apcf: Mapping[str, Any] | None = None,
@@ -49,7 +54,6 @@ class SparseFuseNet(nn.Module):
         scatter: str = "auto",
     ) -> None:
         super().__init__()
-        require_positive(in_channels=in_channels, voxel_size=voxel_size, channels=min(channels, default=0))
         self.in_channels, self.num_classes = in_channels, num_classes
         self.voxel_size, self.scatter = voxel_size, ops.scatter_backend(scatter)
         width, ladder = channels[0], SparseLadder(engine=engine)
@@ -57,17 +61,18 @@ class SparseFuseNet(nn.Module):
         self.encoder = SparseEncoder(width, channels, depths, block, engine)
         self.apcf = build_apcf(channels, ladder, apcf)
         self.head = PyramidSegmentationHead(channels, width, ladder)
-        self.smooth = SparseConvBlock(SubmanifoldConv3d(width, width, engine=engine))  # the head's levels are blocky
+        # The head copies each coarse voxel to all of its children, and this convolution smooths the resulting blocks.
+        self.smooth = SparseConvBlock(SubmanifoldConv3d(width, width, engine=engine))
         self.fsm = FSM(width, scatter) if fsm else None
         self.classifier = Classifier([width, width], num_classes)
 
     def forward(self, points: Points) -> Prediction:
-        points = accept(self, points)
+        points = checked_input(self, points)
         voxels = ops.voxelize(points.coord, points.clouds, self.voxel_size)
-        feat = self.embed(torch.cat([points.feat, 2 * voxels.fraction.to(points.feat.dtype) - 1], 1))
-        x = SparseTensor(
-            ops.scatter(feat, voxels.inverse, len(voxels.coords), "max", self.scatter), Grid.from_voxels(voxels)
-        )
+        position_in_voxel = 2 * voxels.fraction.to(points.feat.dtype) - 1  # from -1 to 1
+        feat = self.embed(torch.cat([points.feat, position_in_voxel], 1))
+        pooled = ops.scatter(feat, voxels.inverse, len(voxels.coords), "max", self.scatter)
+        x = SparseTensor(pooled, Grid.from_voxels(voxels))
         voxel = self.smooth(x.with_feat(self.head(self.apcf(self.encoder(x))))).feat
         point = self.point(feat)
         if self.fsm is None:

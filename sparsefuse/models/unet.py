@@ -6,21 +6,23 @@ import torch
 from torch import nn
 
 from sparsefuse import ops
-from sparsefuse.errors import InputError, require_positive
-from sparsefuse.models.inputs import accept
+from sparsefuse.errors import InputError
+from sparsefuse.models.inputs import checked_input
 from sparsefuse.models.prediction import Prediction
 from sparsefuse.nn import ResidualBlock, SparseConv3d, SparseConvBlock, SparseConvTranspose3d, SubmanifoldConv3d
 from sparsefuse.ops.dispatch import acc_dtype
 from sparsefuse.registry import register
 from sparsefuse.structures import Points, SparseTensor
+from sparsefuse.validation import PositiveFloat, PositiveInt, validated
 
-_HALVE = ops.Window.of(2, 2)
+_STRIDE_2 = ops.Window.of(2, 2)
 
 
 class UNetBackbone(nn.Module):
-    """Halves the grid once for each of `depths`, with that many residual blocks, and returns to the input's sites.
+    """A sparse U-Net whose output has the input's coordinates and `decoder[0]` channels.
 
-    `encoder` holds the widths from the finest level to the coarsest, and `decoder` those of all but the coarsest.
+    Each entry of `depths` halves the resolution, and adds that many residual blocks. `encoder` holds the widths from
+    the finest level to the coarsest, and `decoder` those of all but the coarsest.
     """
 
     def __init__(
@@ -33,17 +35,20 @@ class UNetBackbone(nn.Module):
             )
         self.stem = SparseConvBlock(SubmanifoldConv3d(in_channels, encoder[0], engine=engine))
         self.down, self.up, self.merge = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
-        for level, (out, below) in enumerate(zip(decoder, [*decoder[1:], encoder[-1]], strict=True)):
+        for level, (width, up_width) in enumerate(zip(decoder, [*decoder[1:], encoder[-1]], strict=True)):
             fine, coarse = encoder[level], encoder[level + 1]
             blocks = [ResidualBlock(coarse, coarse, engine) for _ in range(depths[level])]
             self.down.append(nn.Sequential(SparseConvBlock(SparseConv3d(fine, coarse, engine=engine)), *blocks))
-            self.up.append(SparseConvBlock(SparseConvTranspose3d(below, out, engine=engine)))
-            self.merge.append(nn.Sequential(ResidualBlock(out + fine, out, engine), ResidualBlock(out, out, engine)))
+            self.up.append(SparseConvBlock(SparseConvTranspose3d(up_width, width, engine=engine)))
+            self.merge.append(
+                nn.Sequential(ResidualBlock(width + fine, width, engine), ResidualBlock(width, width, engine))
+            )
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # [V, C] -> [V, decoder[0]]
         grid = x.grid
-        for _ in self.down:  # sizing a level waits for the GPU, which costs least before any convolution is queued
-            grid = grid.coarser(_HALVE)
+        # Counting a level's voxels waits for the GPU, so all grids are built and cached before any work is queued.
+        for _ in self.down:
+            grid = grid.coarser(_STRIDE_2)
         x, skips = self.stem(x), []
         for down in self.down:
             skips.append(x)
@@ -57,15 +62,20 @@ class UNetBackbone(nn.Module):
 
 @register("model")
 class SparseUNet(nn.Module):
-    """Labels every point with the label of its voxel, a cube of `voxel_size` that holds its points' mean features."""
+    """A sparse U-Net for semantic segmentation, by default in the shape of MinkUNet34C.
+
+    Points are averaged into cubes of `voxel_size`, and each point gets the logits of its voxel. `encoder`, `decoder`
+    and `depths` are those of `UNetBackbone`.
+    """
 
     cpu_batch_points = 1 << 16
 
+    @validated
     def __init__(
         self,
         in_channels: int,
-        num_classes: int,
-        voxel_size: float = 0.05,
+        num_classes: PositiveInt,
+        voxel_size: PositiveFloat = 0.05,
         encoder: Sequence[int] = (32, 32, 64, 128, 256),
         decoder: Sequence[int] = (96, 96, 128, 256),
         depths: Sequence[int] = (2, 3, 4, 6),
@@ -73,13 +83,12 @@ class SparseUNet(nn.Module):
         scatter: str = "auto",
     ) -> None:
         super().__init__()
-        require_positive(num_classes=num_classes, voxel_size=voxel_size)
         self.in_channels, self.num_classes = in_channels, num_classes
         self.voxel_size, self.scatter = voxel_size, ops.scatter_backend(scatter)
         self.backbone = UNetBackbone(in_channels, encoder, decoder, depths, engine)
         self.head = nn.Linear(decoder[0], num_classes)
 
     def forward(self, points: Points) -> Prediction:
-        x, rows = SparseTensor.from_points(accept(self, points), self.voxel_size, scatter=self.scatter)
+        x, inverse = SparseTensor.from_points(checked_input(self, points), self.voxel_size, scatter=self.scatter)
         logits = ops.linear(self.backbone(x).feat, self.head.weight, self.head.bias)
-        return Prediction.single(ops.gather(logits.to(acc_dtype(logits)), rows))
+        return Prediction.single(ops.gather(logits.to(acc_dtype(logits)), inverse))

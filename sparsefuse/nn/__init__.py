@@ -1,4 +1,4 @@
-"""Layers. They move features along tables that `sparsefuse.structures` computes."""
+"""Layers. They move features along the neighbour tables and kernel maps that `sparsefuse.structures` computes."""
 
 from sparsefuse.nn.aggregation import AttentiveAggregation
 from sparsefuse.nn.apcf import APCF

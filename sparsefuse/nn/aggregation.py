@@ -1,4 +1,4 @@
-"""Point features gathered onto voxel centres."""
+"""PVC's local aggregation, which gathers point features onto voxel centres."""
 
 from torch import Tensor, nn
 
@@ -7,9 +7,10 @@ from sparsefuse.structures import Geometry, Voxels
 
 
 class AttentiveAggregation(nn.Module):
-    """The attention-weighted mean of each voxel centre's dilated nearest points (PVC eq. 3-4).
+    """Gives each voxel the attention-weighted mean of the points nearest to its centre (PVC eq. 3-4).
 
-    Eq. 4 is linear before its ReLU, so its feature half runs once a point and not once a neighbour.
+    The points come from a dilated kNN search with `neighbors` results. Eq. 4 is linear before its ReLU, so its feature
+    term is computed once per point and not once per neighbour.
     """
 
     def __init__(self, channels: int, neighbors: int = 32, dilation: int = 1) -> None:

@@ -11,9 +11,11 @@ from sparsefuse.nn.ladders import Ladder, Level, SparseLadder
 
 
 class PyramidSegmentationHead(nn.Module):
-    """Every level at the finest level's sites and width, side by side, through one more layer (fig. 2b).
+    """Merges a pyramid into one feature vector for each row of its finest level (APCF fig. 2b).
 
-    That layer is linear before its norm, so each level's share of it runs at the level's own sites.
+    Every level is projected to the finest level's width and upsampled to its coordinates, and their concatenation
+    passes through a `LinearBlock`. That block is linear before its norm, so each level is multiplied by its slice of
+    the weight before it is upsampled. `channels` and `ladder` are the same as for `APCF`.
     """
 
     def __init__(self, channels: Sequence[int], out_channels: int, ladder: Ladder | None = None) -> None:
@@ -23,18 +25,22 @@ class PyramidSegmentationHead(nn.Module):
         self.fuse = LinearBlock(len(channels) * channels[0], out_channels)
 
     def forward(self, pyramid: Sequence[Level]) -> Tensor:  # -> [N_finest, out_channels]
-        levels, places = self.ladder.enter(pyramid, self.channels)
-        weights, coarse = self.fuse.op.weight.chunk(len(levels), dim=1), None
+        levels, inverses = self.ladder.enter(pyramid, self.channels)
+        weights = self.fuse.op.weight.chunk(len(levels), dim=1)
+        merged = None
         for level, rescale, weight in reversed(list(zip(levels, self.rescale, weights, strict=True))):
-            total = ops.linear(rescale(level.feat), weight)
-            coarse = level.with_feat(total if coarse is None else total + self.ladder.spread(coarse, level))
-        assert coarse is not None
-        out = self.fuse.finish(coarse.feat)
-        return out if places[0] is None else ops.gather(out, places[0])
+            projected = ops.linear(rescale(level.feat), weight)
+            merged = level.with_feat(projected if merged is None else projected + self.ladder.spread(merged, level))
+        assert merged is not None
+        out = self.fuse.finish(merged.feat)
+        return out if inverses[0] is None else ops.gather(out, inverses[0])
 
 
 class PyramidClassificationHead(nn.Module):
-    """The maxima of the two coarsest levels over each cloud, side by side (fig. 2a)."""
+    """Max-pools the two coarsest levels over each cloud, and concatenates the results (APCF fig. 2a).
+
+    `channels` and `ladder` are the same as for `APCF`. The attribute `out_channels` is the width of the result.
+    """
 
     def __init__(self, channels: Sequence[int], ladder: Ladder | None = None) -> None:
         super().__init__()

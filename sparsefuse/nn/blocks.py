@@ -1,4 +1,4 @@
-"""A linear map, batch normalisation and a ReLU, which fold into one step for inference."""
+"""Blocks of a linear layer or a convolution, batch normalisation and a ReLU, which can be fused for inference."""
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,11 @@ from sparsefuse.structures import SparseTensor
 
 
 class Block(nn.Module):
+    """The base class of blocks that follow `op`, which has no bias, with batch normalisation over `channels`.
+
+    `sf.optimize` calls `fold` on every block of a model.
+    """
+
     def __init__(self, op: nn.Linear | nn.Conv3d | SparseConv, channels: int) -> None:
         super().__init__()
         self.op = op
@@ -17,40 +22,46 @@ class Block(nn.Module):
 
     @torch.no_grad()
     def fold(self) -> None:
-        """Moves the running statistics into the weight and a bias. The block can then no longer train."""
+        """Folds the batch norm's running statistics into the weight and a bias. The block can then no longer train."""
         if (norm := self.norm) is not None:
             assert norm.running_mean is not None and norm.running_var is not None
             scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-            (self.op.kernel if isinstance(self.op, SparseConv) else self.op.weight).movedim(0, -1).mul_(scale)
+            weight = self.op.kernel if isinstance(self.op, SparseConv) else self.op.weight
+            weight.movedim(0, -1).mul_(scale)
             self.op.bias = nn.Parameter(norm.bias - norm.running_mean * scale)
             self.norm = None
 
 
 class LinearBlock(Block):
+    """A linear layer, batch normalisation and, unless `relu` is false, a ReLU: one layer of a shared MLP."""
+
     def __init__(self, in_channels: int, out_channels: int, relu: bool = True) -> None:
         super().__init__(nn.Linear(in_channels, out_channels, bias=False), out_channels)
         self.relu = relu
 
-    def forward(self, x: Tensor | list[Tensor]) -> Tensor:  # [N, C], or column blocks of it -> [N, D]
+    def forward(self, x: Tensor | list[Tensor]) -> Tensor:
+        """Maps [N, C] to [N, D]. A list of tensors is treated as their concatenation along the channels."""
         if self.norm is None:
             return ops.linear(x, self.op.weight, self.op.bias, self.relu)
         return self.finish(ops.linear(x, self.op.weight))
 
     def finish(self, product: Tensor) -> Tensor:
-        """The rest of the block, for a caller that has multiplied by `op.weight` in a way of its own."""
+        """Applies the norm and the ReLU, for a caller that has computed the product with `op.weight` itself."""
         if self.norm is None:
             return ops.Epilogue(self.op.bias, relu=self.relu).apply(product)
         return ops.batch_norm(product, self.norm, relu=self.relu)
 
 
 class SparseConvBlock(Block):
+    """The sparse convolution `conv`, which must have no bias, followed by batch normalisation and a ReLU."""
+
     def __init__(self, conv: SparseConv) -> None:
         if conv.bias is not None:
             raise InputError("a convolution ahead of a normalisation takes no bias")
         super().__init__(conv, conv.out_channels)
 
     def forward(self, *inputs: SparseTensor, residual: Tensor | None = None) -> SparseTensor:
-        """`inputs` are the convolution's. `residual` [V, D] is added before the ReLU."""
+        """Passes `inputs` to the convolution. `residual` [V, D] is added between the norm and the ReLU."""
         if self.norm is None:
             return self.op(*inputs, residual=residual, relu=True)
         out = self.op(*inputs)
@@ -58,6 +69,8 @@ class SparseConvBlock(Block):
 
 
 class DenseConvBlock(Block):
+    """A dense 3×3×3 convolution, batch normalisation and a ReLU, on channels-last grids [B, G, G, G, C]."""
+
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__(nn.Conv3d(in_channels, out_channels, 3, padding=1, bias=False), out_channels)
 

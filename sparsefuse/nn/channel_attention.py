@@ -8,7 +8,11 @@ from sparsefuse.structures import Segments
 
 
 class ChannelAttention(nn.Module):
-    """`X + γ·X·Aᵀ` for each cloud, where `A = softmax(XᵀX / n)` by row and γ starts at 0 (PVC section 3.2)."""
+    """Self-attention between the channels of each cloud's features (PVC section 3.2).
+
+    For the n rows X of a cloud it returns `X + γ·X·Aᵀ`, where `A = softmax(XᵀX / n)` by row. The learnt scalar γ starts
+    at 0.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -19,7 +23,10 @@ class ChannelAttention(nn.Module):
         return x + ops.segment_linear(x, self.gamma * attention, clouds)
 
     def fold_into(self, weight: Tensor, gram: Tensor) -> Tensor:
-        """The weights `W + γ·W·A` of this module followed by the linear map W: [D, C], [B, C, C] -> [B, D, C]."""
+        """Returns each cloud's weight `W + γ·W·A`, which applies this module and then the linear layer W.
+
+        `weight` is W [D, C], `gram` is each cloud's `XᵀX / n` [B, C, C], and the result is [B, D, C].
+        """
         with torch.autocast(gram.device.type, enabled=False):
             weight = weight.to(gram.dtype).expand(len(gram), -1, -1)
             return torch.baddbmm(weight, self.gamma * weight, gram.softmax(-1))

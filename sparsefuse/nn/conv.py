@@ -1,4 +1,4 @@
-"""Sparse convolution layers. Each equals its torch namesake on the densified input, read at the output sites."""
+"""Sparse convolution layers. Each equals the torch layer of that name on the dense input, read at the output sites."""
 
 from typing import get_args
 
@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from sparsefuse import ops
 from sparsefuse.engines import get_engine
 from sparsefuse.engines.base import Engine, Operator
-from sparsefuse.errors import InputError, require_positive, unknown
+from sparsefuse.errors import InputError, unknown
 from sparsefuse.nn.checks import check_features
 from sparsefuse.ops.window import Size, Window
 from sparsefuse.structures import Grid, SparseTensor
 from sparsefuse.structures.grid import SiteRule
+from sparsefuse.validation import PositiveInt, validated
 
 
 def convolve(
@@ -23,37 +24,45 @@ def convolve(
     transposed: bool,
     epilogue: ops.Epilogue,
 ) -> Tensor:
-    """[V, C], [D, C, kx, ky, kz] -> a row [D] for each row of `grid`. Sites may repeat on either side."""
+    """Convolves `x` [V, C] with `kernel` [D, C, kx, ky, kz], and returns a row [D] for each row of `grid`.
+
+    Both may hold duplicate coordinates. Duplicate inputs are averaged, and duplicate outputs get the same result.
+    """
     x = x.merged()
-    target, rows = grid.unique() if grid.has_repeats else (grid, None)
+    target, inverse = grid.unique() if grid.has_repeats else (grid, None)
     link = target.link(x.grid, window) if transposed else x.grid.link(target, window)
-    if rows is None:
+    if inverse is None:
         return engine.convolve(x.feat, kernel, link, transposed, epilogue)
-    return epilogue.apply(ops.gather(engine.convolve(x.feat, kernel, link, transposed, ops.Epilogue()), rows))
+    return epilogue.apply(ops.gather(engine.convolve(x.feat, kernel, link, transposed, ops.Epilogue()), inverse))
 
 
 class SparseConv(nn.Module):
-    """The common part. `weight` has the same shape on every engine, and is contiguous."""
+    """The base class of the sparse convolutions. `weight` is contiguous, and has the same shape on every engine."""
 
+    @validated
     def __init__(
-        self, operator: Operator, in_channels: int, out_channels: int, window: Window, bias: bool, engine: str
+        self,
+        operator: Operator,
+        in_channels: PositiveInt,
+        out_channels: PositiveInt,
+        window: Window,
+        bias: bool,
+        engine: str,
     ) -> None:
         super().__init__()
-        require_positive(in_channels=in_channels, out_channels=out_channels)
         self.in_channels, self.out_channels, self.window = in_channels, out_channels, window
         self.transposed = operator == "transposed"
         self.engine = get_engine(engine, operator)
-        dense = (nn.ConvTranspose3d if self.transposed else nn.Conv3d)(
-            in_channels, out_channels, window.kernel, bias=bias
-        )
+        dense_class = nn.ConvTranspose3d if self.transposed else nn.Conv3d
+        dense = dense_class(in_channels, out_channels, window.kernel, bias=bias)  # for torch's initialisation
         self.weight, self.bias = dense.weight, dense.bias
 
     @property
     def kernel(self) -> Tensor:
-        """`weight` as [out, in, kx, ky, kz]."""
+        """A view of `weight` as [out, in, kx, ky, kz], whether or not the layer is transposed."""
         return self.weight.transpose(0, 1) if self.transposed else self.weight
 
-    def _onto(self, x: SparseTensor, grid: Grid, residual: Tensor | None, relu: bool) -> SparseTensor:
+    def _convolve_onto(self, x: SparseTensor, grid: Grid, residual: Tensor | None, relu: bool) -> SparseTensor:
         check_features(self, x.feat, self.in_channels)
         if x.feat.device != self.weight.device:
             raise InputError(f"the features are on {x.feat.device} but the layer is on {self.weight.device}")
@@ -69,9 +78,9 @@ class SparseConv(nn.Module):
 
 
 class SubmanifoldConv3d(SparseConv):
-    """A centred kernel of odd size, whose output has the input's sites in the input's order.
+    """A submanifold sparse convolution, like spconv's `SubMConv3d`: the output has the input's coordinates and order.
 
-    `weight` is [out, in, kx, ky, kz].
+    The kernel is centred, so `kernel_size` must be odd. `weight` is [out, in, kx, ky, kz].
     """
 
     def __init__(
@@ -89,15 +98,16 @@ class SubmanifoldConv3d(SparseConv):
         super().__init__("submanifold", in_channels, out_channels, window, bias, engine)
 
     def forward(self, x: SparseTensor, *, residual: Tensor | None = None, relu: bool = False) -> SparseTensor:
-        """`residual` [V, out] is added to the result, before the `relu`."""
-        return self._onto(x, x.grid, residual, relu)
+        """Convolves `x`, adds `residual` [V, out] if there is one, and then applies a ReLU if `relu` is true."""
+        return self._convolve_onto(x, x.grid, residual, relu)
 
 
 class SparseConv3d(SparseConv):
-    """A strided convolution onto new sites, in (batch, x, y, z) order. `weight` is [out, in, kx, ky, kz].
+    """A strided sparse convolution. Its output has new coordinates, sorted by (batch, x, y, z).
 
-    `sites` is "floor" for `floor(c / stride)`, as in MinkowskiEngine, or "touched" for every output whose window holds
-    a voxel, as in spconv. Without `padding`, an odd kernel is centred and an even one is not padded.
+    `sites` chooses them: "floor" gives `floor(c / stride)`, as in MinkowskiEngine, and "touched" gives every output
+    whose window holds a voxel, as in spconv. Without `padding`, an odd kernel is centred and an even one is not padded.
+    `weight` is [out, in, kx, ky, kz].
     """
 
     def __init__(
@@ -114,18 +124,22 @@ class SparseConv3d(SparseConv):
     ) -> None:
         window = Window.of(kernel_size, stride, padding, dilation)
         super().__init__("strided", in_channels, out_channels, window, bias, engine)
-        self.sites = checked_rule(sites)
+        self.sites = checked_site_rule(sites)
 
     def forward(
         self, x: SparseTensor, target: SparseTensor | None = None, *, residual: Tensor | None = None, relu: bool = False
     ) -> SparseTensor:
-        """With a `target`, the result has its sites, in its order, and not those of the rule."""
+        """Convolves `x`. With a `target`, the result has its coordinates and row order, and `sites` is ignored."""
         grid = x.grid.coarser(self.window, self.sites) if target is None else target.grid
-        return self._onto(x, grid, residual, relu)
+        return self._convolve_onto(x, grid, residual, relu)
 
 
 class SparseConvTranspose3d(SparseConv):
-    """The way back from `SparseConv3d`, onto any tensor's sites. `weight` is [in, out, kx, ky, kz], as in torch."""
+    """A transposed sparse convolution, which upsamples onto the coordinates of any given tensor.
+
+    Give it the kernel size, stride and padding of the `SparseConv3d` that it mirrors. `weight` is
+    [in, out, kx, ky, kz], as in torch.
+    """
 
     def __init__(
         self,
@@ -144,11 +158,11 @@ class SparseConvTranspose3d(SparseConv):
     def forward(
         self, x: SparseTensor, target: SparseTensor, *, residual: Tensor | None = None, relu: bool = False
     ) -> SparseTensor:
-        """The result has `target`'s sites, in its order; `target`'s features are not read."""
-        return self._onto(x, target.grid, residual, relu)
+        """Upsamples `x` onto the coordinates of `target`, in its row order. The features of `target` are not read."""
+        return self._convolve_onto(x, target.grid, residual, relu)
 
 
-def checked_rule(sites: SiteRule) -> SiteRule:
+def checked_site_rule(sites: SiteRule) -> SiteRule:
     if sites not in get_args(SiteRule):
         raise unknown("site rule", sites, get_args(SiteRule))
     return sites

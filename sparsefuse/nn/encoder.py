@@ -12,13 +12,17 @@ from sparsefuse.nn.conv import SparseConv3d, SubmanifoldConv3d
 from sparsefuse.registry import build, takes
 from sparsefuse.structures import SparseTensor
 
-_HALVE = ops.Window.of(2, 2)
+_STRIDE_2 = ops.Window.of(2, 2)
 
 
 class SparseEncoder(nn.Module):
-    """One level for each of `channels`, each half as fine as the last: a convolution, and then `depths` blocks.
+    """A sparse convolutional encoder that returns a feature pyramid, finest level first.
 
-    `block` names a registered layer, which is built from two widths and maps a `SparseTensor` to one on the same sites.
+    Level i is a convolution to `channels[i]` and then `depths[i]` blocks. The first level keeps the input's
+    coordinates, and each later one halves the resolution.
+
+    `block` is the config of a registered layer, by default `dict(type="ResidualBlock")`. The layer is built from its
+    input and output widths, and must map a `SparseTensor` to one with the same coordinates.
     """
 
     def __init__(
@@ -33,17 +37,22 @@ class SparseEncoder(nn.Module):
         if len(channels) != len(depths) or not channels:
             raise InputError(f"channels and depths need one entry for each level, not {channels} and {depths}")
         block = block or {"type": "ResidualBlock"}
-        block = {**({"engine": engine} if takes(block, "engine", "layer") else {}), **block}
+        if takes(block, "engine", "layer"):
+            block = {"engine": engine, **block}
         self.channels, self.stages = list(channels), nn.ModuleList()
-        for level, (fine, width, depth) in enumerate(zip([in_channels, *channels], channels, depths, strict=False)):
-            conv = (SparseConv3d if level else SubmanifoldConv3d)(fine, width, engine=engine)
+        in_widths = [in_channels, *channels[:-1]]
+        for level, (in_width, width, depth) in enumerate(zip(in_widths, channels, depths, strict=True)):
+            conv_class = SubmanifoldConv3d if level == 0 else SparseConv3d
+            conv = conv_class(in_width, width, engine=engine)
             blocks = [build(block, width, width, kind="layer") for _ in range(depth)]
             self.stages.append(nn.Sequential(SparseConvBlock(conv), *blocks))
 
     def forward(self, x: SparseTensor) -> list[SparseTensor]:
         grid, pyramid = x.grid, []
-        for _ in self.channels[1:]:  # sizing a level waits for the GPU, which costs least before any work is queued
-            grid = grid.coarser(_HALVE)
+        # Counting a level's voxels waits for the GPU, so all grids are built and cached before any work is queued.
+        for _ in self.channels[1:]:
+            grid = grid.coarser(_STRIDE_2)
         for stage in self.stages:
-            pyramid.append(x := stage(x))
+            x = stage(x)
+            pyramid.append(x)
         return pyramid

@@ -1,4 +1,4 @@
-"""Pooling layers. They have no weights and only read sparsefuse's own tables, so they are the same on every engine."""
+"""Pooling layers. They have no weights and use sparsefuse's kernel maps, so they are the same on every engine."""
 
 from typing import ClassVar
 
@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from sparsefuse import ops
 from sparsefuse.errors import InputError
-from sparsefuse.nn.conv import checked_rule
+from sparsefuse.nn.conv import checked_site_rule
 from sparsefuse.ops.window import Size, Window
 from sparsefuse.structures import SparseTensor
 from sparsefuse.structures.grid import SiteRule
@@ -25,51 +25,59 @@ class _LocalPool(nn.Module):
     ) -> None:
         super().__init__()
         self.window = Window.of(kernel_size, kernel_size if stride is None else stride, padding, dilation)
-        self.sites = checked_rule(sites)
+        self.sites = checked_site_rule(sites)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        coarse, x = x.grid.coarser(self.window, self.sites), x.merged()
-        return SparseTensor(ops.gather_pool(x.feat, x.grid.link(coarse, self.window).down(), self.reduce), coarse)
+        coarse = x.grid.coarser(self.window, self.sites)
+        x = x.merged()
+        kernel_map = x.grid.link(coarse, self.window).down()
+        return SparseTensor(ops.gather_pool(x.feat, kernel_map, self.reduce), coarse)
 
 
 class SparseMaxPool3d(_LocalPool):
-    """The maximum of the voxels in each window, on `SparseConv3d`'s sites. Empty cells do not count as zeros."""
+    """Max pooling over the voxels in each window. Empty cells are skipped, and do not count as zeros.
+
+    The output coordinates are those of a `SparseConv3d` with the same arguments. `stride` defaults to `kernel_size`.
+    """
 
     reduce = "max"
 
 
 class SparseAvgPool3d(_LocalPool):
-    """The mean of the voxels in each window, on `SparseConv3d`'s sites. Empty cells do not count as zeros."""
+    """Average pooling over the voxels in each window. Empty cells are skipped, and do not count as zeros.
+
+    The output coordinates are those of a `SparseConv3d` with the same arguments. `stride` defaults to `kernel_size`.
+    """
 
     reduce = "mean"
 
 
 class _GlobalPool(nn.Module):
     def forward(self, x: SparseTensor, batch_size: int | None = None) -> Tensor:
-        """[V, C] -> [B, C], with zeros for an empty cloud. Without `batch_size`, the last cloud with voxels ends B."""
+        """Pools [V, C] to [B, C], with zeros for an empty cloud. B defaults to the largest batch index plus one."""
         x = x.merged()
         batch = x.grid.sites.real[:, 0].long()
-        least = x.grid.sites.box.high[0] + 1 if len(batch) else 0
-        if batch_size is not None and batch_size < least:
-            raise InputError(f"batch_size is {batch_size}, but the voxels belong to {least} clouds")
-        return self._reduce(x.feat[: len(batch)], batch, least if batch_size is None else batch_size)
+        num_clouds = x.grid.sites.box.high[0] + 1 if len(batch) else 0
+        if batch_size is not None and batch_size < num_clouds:
+            raise InputError(f"batch_size is {batch_size}, but the voxels belong to {num_clouds} clouds")
+        return self._reduce(x.feat[: len(batch)], batch, num_clouds if batch_size is None else batch_size)
 
-    def _reduce(self, feat: Tensor, batch: Tensor, size: int) -> Tensor:
+    def _reduce(self, feat: Tensor, batch: Tensor, batch_size: int) -> Tensor:
         raise NotImplementedError
 
 
 class GlobalMaxPool(_GlobalPool):
-    """The maximum over each cloud's voxels."""
+    """Takes the maximum over each cloud's voxels. Call it with `(x, batch_size=None)` to get [B, C]."""
 
-    def _reduce(self, feat: Tensor, batch: Tensor, size: int) -> Tensor:
-        return ops.scatter(feat, batch, size, "max")
+    def _reduce(self, feat: Tensor, batch: Tensor, batch_size: int) -> Tensor:
+        return ops.scatter(feat, batch, batch_size, "max")
 
 
 class GlobalAvgPool(_GlobalPool):
-    """The mean over each cloud's voxels, summed in float32."""
+    """Takes the mean over each cloud's voxels, summed in float32. Call it with `(x, batch_size=None)` to get [B, C]."""
 
-    def _reduce(self, feat: Tensor, batch: Tensor, size: int) -> Tensor:
-        if size == 0:
+    def _reduce(self, feat: Tensor, batch: Tensor, batch_size: int) -> Tensor:
+        if batch_size == 0:
             return feat
         batch, order = batch.sort(stable=True)
-        return ops.segment_mean(ops.gather(feat, order), ops.Segments.from_batch(batch, size)).to(feat.dtype)
+        return ops.segment_mean(ops.gather(feat, order), ops.Segments.from_batch(batch, batch_size)).to(feat.dtype)

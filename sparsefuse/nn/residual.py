@@ -10,7 +10,10 @@ from sparsefuse.structures import SparseTensor
 
 @register("layer")
 class ResidualBlock(nn.Module):
-    """Two 3×3×3 submanifold convolutions, with the input added before the last ReLU."""
+    """ResNet's basic block: two 3×3×3 submanifold convolutions, with the input added before the last ReLU.
+
+    If the widths differ, a linear layer and a norm project the input first.
+    """
 
     def __init__(self, in_channels: int, out_channels: int, engine: str = "auto") -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""spconv's and MinkowskiEngine's tensors, known by their attributes so that neither package is imported."""
+"""Reads and builds tensors of spconv and MinkowskiEngine. They are duck-typed, so neither package is imported."""
 
 from typing import Any
 
@@ -15,12 +15,15 @@ _KEY = "sparsefuse"
 
 
 def is_sparse(x: Any) -> bool:
-    """Whether `x` is a sparse tensor, ours or a host's."""
+    """Whether `x` is a sparse tensor of sparsefuse, spconv or MinkowskiEngine."""
     return isinstance(x, SparseTensor) or _is_spconv(x) or _is_minkowski(x)
 
 
 def adopt(x: Any) -> SparseTensor:
-    """`x` as our own tensor, with the same rows. Coordinates keep the host's axes, and count the level's own cells."""
+    """Wraps `x` as a `SparseTensor` with the same rows.
+
+    The coordinates keep their order of axes. MinkowskiEngine's are divided by the tensor stride.
+    """
     if isinstance(x, SparseTensor):
         return x
     if _is_spconv(x):
@@ -31,7 +34,7 @@ def adopt(x: Any) -> SparseTensor:
 
 
 def with_feat(x: Any, feat: Tensor) -> Any:
-    """A tensor of `x`'s type on its sites, with its index keys or its coordinate manager."""
+    """Returns a tensor like `x` that holds `feat`, and shares its coordinates and its indice keys or manager."""
     if _is_spconv(x):
         return x.replace_feature(feat)
     if _is_minkowski(x):
@@ -40,35 +43,44 @@ def with_feat(x: Any, feat: Tensor) -> Any:
 
 
 def spconv_grid(x: Any) -> Grid:
-    """The grid that `keep_grid` left in `x`, unless its indices have changed since. Fewer axes are padded to three."""
+    """Returns the grid that `keep_grid` cached in `x`, or a new one if there is none or its indices have changed.
+
+    Coordinates with fewer than three axes are padded with zeros.
+    """
     indices, version, grid = x.indice_dict.get(_KEY, (None, None, None))
     if indices is x.indices and version == indices._version:
         return grid
-    return Grid(Sites(_three_axes(x.indices)))
+    return Grid(Sites(_pad_to_3d(x.indices)))
 
 
 def keep_grid(x: Any, grid: Grid) -> None:
-    """Lets the layers after `x` share the grid's tables. Other tensors that share its keys are not changed."""
-    if x.indices.is_inference():  # which keeps no count of changes in place
+    """Caches `grid` in the spconv tensor `x`, so that later layers reuse its kernel maps.
+
+    The `indice_dict` is copied, so other tensors that share it are not changed.
+    """
+    if x.indices.is_inference():  # an inference tensor has no version counter to reveal in-place changes
         with torch.inference_mode(False):
             x.indices = x.indices.clone()
     x.indice_dict = {**x.indice_dict, _KEY: (x.indices, x.indices._version, grid)}
 
 
 def minkowski_grid(manager: Any, key: Any, mirrored: bool = False) -> Grid:
-    """The sites of a coordinate map, cached on its manager. `mirrored` gives them as (batch, z, y, x)."""
-    grids, (strides, name) = vars(manager).setdefault(f"_{_KEY}", {}), key.get_key()
-    if (own := (tuple(strides), name, mirrored)) not in grids:
+    """Returns the grid of a coordinate map, cached on its manager. `mirrored` orders the axes as (batch, z, y, x)."""
+    grids = vars(manager).setdefault(f"_{_KEY}", {})
+    tensor_stride, name = key.get_key()
+    cache_key = tuple(tensor_stride), name, mirrored
+    if cache_key not in grids:
         with torch.inference_mode(False):
             coords = manager.get_coordinates(key)
-            steps = constant([1, *(max(1, stride) for stride in strides)], coords).int()
-            coords = coords.div(steps, rounding_mode="floor")
-            coords = torch.cat([coords[:, :1], coords[:, 1:].flip(1)], 1) if mirrored else coords
-        grids[own] = Grid(Sites(_three_axes(coords)), distinct=True)
-    return grids[own]
+            divisors = constant([1, *(max(1, stride) for stride in tensor_stride)], coords).int()
+            coords = coords.div(divisors, rounding_mode="floor")
+            if mirrored:
+                coords = torch.cat([coords[:, :1], coords[:, 1:].flip(1)], 1)
+        grids[cache_key] = Grid(Sites(_pad_to_3d(coords)), distinct=True)
+    return grids[cache_key]
 
 
-def _three_axes(coords: Tensor) -> Tensor:
+def _pad_to_3d(coords: Tensor) -> Tensor:
     if coords.shape[1] > 4:
         raise InputError(f"sparsefuse has up to three axes, and this tensor has {coords.shape[1] - 1}")
     return coords if coords.shape[1] == 4 else torch.nn.functional.pad(coords, (0, 4 - coords.shape[1]))

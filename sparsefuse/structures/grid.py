@@ -1,4 +1,4 @@
-"""The sites of a sparse tensor, and everything that depends on them alone."""
+"""The coordinate manager of a sparse tensor, and the kernel maps that it caches."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
@@ -17,7 +17,11 @@ SiteRule = Literal["floor", "touched"]
 
 
 class Link:
-    """A window whose outputs lie on `coarse` and whose inputs lie on `fine`. For a submanifold they are one set."""
+    """A kernel map: which input rows each output row of a convolution reads, at each offset of `window`.
+
+    The inputs lie on `fine` and the outputs on `coarse`; for a submanifold convolution they are the same `Sites`. Get
+    one from `Grid.link`. Its tables are built on first use.
+    """
 
     def __init__(self, fine: Sites, coarse: Sites, window: Window) -> None:
         self.fine, self.coarse, self.window = fine, coarse, window
@@ -27,19 +31,19 @@ class Link:
         self._derived: dict[Hashable, Any] = {}
 
     def down(self) -> NeighborTable:
-        """The fine rows that each coarse row reads."""
+        """Returns the forward kernel map: the rows of `fine` that each row of `coarse` reads."""
         if self._down is None:
             self._down = NeighborTable(self.fine.find(self.coarse, self.window))
         return self._down
 
     def up(self) -> NeighborTable:
-        """The coarse rows that each fine row feeds."""
+        """Returns the transposed kernel map: the rows of `coarse` that each row of `fine` contributes to."""
         if self._up is None:
             self._up = self.down().reversed(len(self.fine.coords))
         return self._up
 
     def cached(self, build: "Callable[[Link], Derived]") -> Derived:
-        """`build(self)`, computed once: an engine's own form of this link."""
+        """Returns `build(self)`, computed once. An engine keeps its own form of the kernel map here."""
         key = build, torch.is_grad_enabled()  # what was built for inference may lack what a backward pass needs
         if key not in self._derived:
             self._derived[key] = build(self)
@@ -47,10 +51,13 @@ class Link:
 
 
 class Grid:
-    """Voxel sites, with their coarser grids and links cached. Nothing points back, so a batch is freed at once."""
+    """A coordinate manager: the voxel coordinates of a sparse tensor, with its coarser grids and kernel maps cached.
+
+    `distinct` promises that no coordinate repeats, and `ordered` that they are also sorted by (batch, x, y, z). The
+    caches hold no reference cycles, so a batch's memory is freed as soon as its tensors are dropped.
+    """
 
     def __init__(self, sites: Sites, distinct: bool = False, ordered: bool = False) -> None:
-        """`distinct` promises that no site repeats, and `ordered` that they also lie in (batch, x, y, z) order."""
         self.sites = sites
         self._has_repeats = False if distinct or ordered else None
         self.is_ordered = ordered
@@ -68,20 +75,20 @@ class Grid:
 
     @cached_property
     def clouds(self) -> Segments:
-        """The rows of each cloud, up to the last that the box holds. The grid must be ordered."""
+        """The `ptr` and `batch` of the rows, up to the last cloud in the bounding box. The grid must be ordered."""
         assert self.is_ordered
         with torch.inference_mode(False):
             return Segments.from_batch(self.coords[:, 0].long().contiguous(), self.sites.box.high[0] + 1)
 
     @property
     def has_repeats(self) -> bool:
-        """Whether several rows lie on one site."""
+        """Whether any two rows have the same coordinates."""
         if self._has_repeats is None:
             self._has_repeats = self.sites.has_repeats()
         return self._has_repeats
 
     def unique(self) -> "tuple[Grid, Tensor]":
-        """The distinct sites in (batch, x, y, z) order, and the `inverse`: each row's place among them, int64 [V]."""
+        """Returns the grid of distinct coordinates, sorted by (batch, x, y, z), and the `inverse`, int64 [V]."""
         if self._unique is None:
             with torch.inference_mode(False):
                 coords, inverse = distinct(self.coords, self.sites.box)
@@ -89,9 +96,12 @@ class Grid:
         return self._unique
 
     def coarser(self, window: Window, rule: SiteRule = "floor") -> "Grid":
-        """The output sites of a strided window, in (batch, x, y, z) order."""
+        """Returns the output grid of a strided convolution, sorted by (batch, x, y, z).
+
+        `rule` is "floor" or "touched", as for the `sites` argument of `SparseConv3d`.
+        """
         if window.kernel == window.stride and window.padding == (0, 0, 0) and window.dilation == (1, 1, 1):
-            rule = "floor"  # the same sites, found sooner
+            rule = "floor"  # both rules agree for such a window, and this one is faster
         key = window.stride if rule == "floor" else tuple(window)
         if key not in self._coarser:
             sites = self.sites.floored(window.stride) if rule == "floor" else self.sites.touched(window)
@@ -99,16 +109,16 @@ class Grid:
         return self._coarser[key]
 
     def within(self, shape: Sequence[int]) -> "Grid":
-        """The sites from zero up to `shape` along the three axes: this grid itself if that is all of them."""
+        """Crops to the voxels from zero to below `shape` along x, y and z. Returns this grid if none lies outside."""
         low, high = (ends[1:] for ends in self.sites.box.ends)
         if min(low) >= 0 and all(end < size for end, size in zip(high, shape, strict=True)):
             return self
-        place = self.coords[:, 1:]
-        inside = ((place >= 0) & (place < constant(list(shape), place))).all(1)
-        return Grid(Sites(self.coords[inside]), self._has_repeats is False, self.is_ordered)
+        xyz = self.coords[:, 1:]
+        inside = ((xyz >= 0) & (xyz < constant(list(shape), xyz))).all(1)
+        return Grid(Sites(self.coords[inside]), distinct=self._has_repeats is False, ordered=self.is_ordered)
 
     def link(self, coarse: "Grid", window: Window) -> Link:
-        """This grid as the input of `window`, and `coarse` as its output. Both must be free of repeats."""
+        """Returns the cached kernel map of `window` from this grid to `coarse`. Neither may hold duplicates."""
         key = tuple(window)
         for link in self._links.get(key, ()):
             if link.coarse is coarse.sites:

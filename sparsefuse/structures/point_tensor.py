@@ -1,4 +1,4 @@
-"""Features on sampled points: what `SparseTensor` and `Grid` are to voxels."""
+"""Features on sampled points: the counterparts for points of `SparseTensor` and `Grid`."""
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
@@ -17,39 +17,46 @@ from sparsefuse.structures.points import Points
 
 
 class PointSet:
-    """Coordinates [N, 3] in clouds of `sizes`, with their samples and neighbours cached.
+    """The coordinates [N, 3] of a batch of clouds, with their subsamples and neighbourhoods cached.
 
-    The sizes are kept on the host, so nothing here waits for a GPU.
+    `sizes` holds the number of points in each cloud. It stays on the host, so nothing here waits for a GPU.
+    `is_sampled` says that the points are already in the order of farthest-point sampling.
     """
 
     def __init__(self, coord: Tensor, sizes: list[int], is_sampled: bool = False) -> None:
         self.coord, self.sizes, self._is_sampled = coord, sizes, is_sampled
         self.clouds = ops.Segments.from_offset(constant(list(accumulate(sizes)), coord), len(coord))
-        self._own: dict[Hashable, Any] = {}
-        self._towards: WeakKeyDictionary[PointSet, dict[Hashable, Any]] = WeakKeyDictionary()
+        self._cache: dict[Hashable, Any] = {}
+        self._cache_by_target: WeakKeyDictionary[PointSet, dict[Hashable, Any]] = WeakKeyDictionary()
 
     def sampled(self, count: int) -> "PointSet":
-        """Up to `count` points of each cloud, by farthest-point sampling."""
+        """Returns up to `count` points of each cloud, chosen by farthest-point sampling."""
         return self._cached(None, ("sampled", count), lambda: self._sample(count))
 
     def centroids(self) -> "PointSet":
-        """One point for each cloud that has any: their mean."""
+        """Returns the mean point of each cloud. An empty cloud stays empty."""
 
         def build() -> PointSet:
-            filled = constant([cloud for cloud, size in enumerate(self.sizes) if size], self.coord).long()
-            return PointSet(ops.segment_mean(self.coord, self.clouds)[filled], [min(1, size) for size in self.sizes])
+            nonempty = constant([cloud for cloud, size in enumerate(self.sizes) if size], self.coord).long()
+            return PointSet(ops.segment_mean(self.coord, self.clouds)[nonempty], [min(1, size) for size in self.sizes])
 
         return self._cached(None, "centroids", build)
 
     def around(self, centres: "PointSet", k: int, density: tuple[float, float] | None = None) -> ops.Neighborhood:
-        """The `k` points of this set nearest to each of `centres`, weighed by a density of that radius and variance."""
+        """Finds the `k` points of this set that are nearest to each of `centres`.
+
+        With `density`, a (radius, variance) pair, the neighbours are weighted by their inverse density. Without it they
+        get interpolation weights.
+        """
 
         def build() -> ops.Neighborhood:
             if [size > 0 for size in centres.sizes] != [size > 0 for size in self.sizes]:
                 raise InputError(f"both levels must hold the same clouds, not sizes {self.sizes} and {centres.sizes}")
-            rows = self._search.query(centres.coord, centres.clouds.batch, k)
-            own = None if density is None else self._cached(None, density, lambda: self._search.density(*density))
-            return ops.neighborhood(self.coord, centres.coord, rows, own)
+            idx = self._search.query(centres.coord, centres.clouds.batch, k)
+            point_density = None
+            if density is not None:
+                point_density = self._cached(None, density, lambda: self._search.density(*density))
+            return ops.neighborhood(self.coord, centres.coord, idx, point_density)
 
         return self._cached(centres, (k, density), build)
 
@@ -62,23 +69,23 @@ class PointSet:
         out = PointSet(self.coord.new_empty((sum(sizes), 3)), sizes, is_sampled=True)
         ptr, batch = out.clouds
         rank = torch.arange(len(batch), device=batch.device) - ptr[batch]
-        if self._is_sampled:  # sampling a sample again would choose its points in the order that they already have
-            rows = self.clouds.ptr[batch] + rank
+        if self._is_sampled:  # farthest-point sampling of such a sample would pick its first points again
+            idx = self.clouds.ptr[batch] + rank
         else:
-            # In float32 for features of any type, since one other choice would change all that follow it.
-            rows = ops.farthest_points(self.coord.float(), self.clouds, count)[batch, rank]
-        torch.index_select(self.coord, 0, rows, out=out.coord)
+            # Always in float32, since one pick that rounds differently would change every later pick.
+            idx = ops.farthest_points(self.coord.float(), self.clouds, count)[batch, rank]
+        torch.index_select(self.coord, 0, idx, out=out.coord)
         return out
 
-    def _cached(self, other: "PointSet | None", key: Hashable, build: Callable[[], Any]) -> Any:
-        store = self._own if other is None else self._towards.setdefault(other, {})
+    def _cached(self, target: "PointSet | None", key: Hashable, build: Callable[[], Any]) -> Any:
+        store = self._cache if target is None else self._cache_by_target.setdefault(target, {})
         if key not in store:
             store[key] = build()
         return store[key]
 
 
 class PointTensor:
-    """`feat` [N, C] on the points of a `PointSet`."""
+    """Features `feat` [N, C] on the points of the `PointSet` `sites`. `PointConv` takes and returns these."""
 
     __slots__ = ("feat", "sites")
 
@@ -89,7 +96,10 @@ class PointTensor:
 
     @classmethod
     def from_points(cls, points: Points) -> "PointTensor":
-        """Each cloud is moved to the origin before its coordinates are rounded. This reads the clouds' sizes."""
+        """Converts `Points`, moving each cloud to the origin before its coordinates are rounded.
+
+        It copies the clouds' sizes to the host, which waits for the GPU.
+        """
         clouds, coord = points.clouds, points.coord.detach().to(acc_dtype(points.coord))
         coord = coord - ops.cloud_corners(coord, clouds)[0].index_select(0, clouds.batch)
         return cls(points.feat, PointSet(coord.to(acc_dtype(points.feat)), clouds.ptr.diff().tolist()))
@@ -102,9 +112,9 @@ class PointTensor:
         return PointTensor(feat, self.sites)
 
     def interpolated(self, target: PointSet) -> "PointTensor":
-        """These features on other points of the same clouds, each from its three nearest."""
-        near = self.sites.around(target, 3)
-        return PointTensor(ops.interpolate(self.feat, near.rows, near.weights), target)
+        """Interpolates the features onto `target`, other points of the same clouds, from the three nearest points."""
+        nearest = self.sites.around(target, 3)
+        return PointTensor(ops.interpolate(self.feat, nearest.rows, nearest.weights), target)
 
     def __repr__(self) -> str:
         return f"PointTensor({len(self.feat)} points, {self.feat.shape[1]} channels)"

@@ -12,10 +12,12 @@ MAX_POINTS = 2**31 - 1  # neighbour tables hold int32 rows
 
 
 class Points:
-    """`coord` [N, 3], `feat` [N, C] and the clouds' cumulative ends `offset` [B]; without `offset`, one cloud.
+    """A batch of point clouds: `coord` [N, 3], `feat` [N, C] and `offset` [B], as in Pointcept.
 
-    Tensors and arrays are both taken. Everything is checked here, once, so that a forward pass checks no values.
-    Pass far-off coordinates as float64: they are moved to the origin before any rounding.
+    `offset` holds the cumulative end of each cloud; without it, all points form one cloud. Tensors and arrays are both
+    accepted. All values are checked here, once, so that a forward pass need not check them.
+
+    Pass coordinates that are far from the origin as float64: they are moved to the origin before any rounding.
     """
 
     __slots__ = ("coord", "feat", "offset")
@@ -37,16 +39,15 @@ class Points:
             raise InputError(f"coord is on {coord.device} but feat is on {feat.device}")
         for name, values in (("coord", coord), ("feat", feat)):
             if not values.isfinite().all():
-                raise InputError(
-                    f"{name} holds NaN or infinity, first in row {int((~values.isfinite()).nonzero()[0, 0])}"
-                )
+                first_row = int((~values.isfinite()).nonzero()[0, 0])
+                raise InputError(f"{name} holds NaN or infinity, first in row {first_row}")
         self.coord = coord if coord.is_floating_point() else coord.double()
         self.feat = feat
         self.offset = _checked_offset([len(coord)] if offset is None else offset, len(coord)).to(coord.device)
 
     @classmethod
     def unchecked(cls, coord: Tensor, feat: Tensor, offset: Tensor) -> "Points":
-        """For tensors known to be valid, with int64 `offset`. Unlike the constructor, it never waits for a GPU."""
+        """Wraps tensors known to be valid, with an int64 `offset`. It skips the checks, which wait for a GPU."""
         points = object.__new__(cls)
         points.coord, points.feat, points.offset = coord, feat, offset
         return points
@@ -72,11 +73,11 @@ class Points:
         return f"Points({len(self)} points, {self.feat.shape[1]} features, {len(self.offset)} clouds)"
 
 
-def _checked_offset(offset: Any, rows: int) -> Tensor:
+def _checked_offset(offset: Any, num_points: int) -> Tensor:
     ends = torch.as_tensor(offset)
     if ends.ndim != 1 or len(ends) == 0 or ends.is_floating_point():
         raise InputError(f"offset must be integers [B], not {ends.dtype} {list(ends.shape)}")
     values = ends.tolist()
-    if values[0] < 0 or values != sorted(values) or values[-1] != rows:
-        raise InputError(f"offset must be the clouds' cumulative ends, rising to {rows}, not {values}")
+    if values[0] < 0 or values != sorted(values) or values[-1] != num_points:
+        raise InputError(f"offset must be the clouds' cumulative ends, rising to {num_points}, not {values}")
     return ends.long().contiguous()

@@ -1,4 +1,4 @@
-"""Features on voxel sites."""
+"""The sparse tensor: features on voxel coordinates."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,21 +13,22 @@ from sparsefuse.structures.grid import Grid
 from sparsefuse.structures.points import Points
 from sparsefuse.structures.sites import Sites
 
-_MAX_DENSE = 1 << 33  # elements
+_MAX_DENSE_ELEMENTS = 1 << 33
 
 
 class SparseTensor:
-    """`feat` [V, C] on `coords`, integer [V, 4] as (batch, x, y, z), or on the `Grid` of another sparse tensor.
+    """A sparse voxel tensor: features `feat` [V, C] at integer `coords` [V, 4], given as (batch, x, y, z).
 
-    Coordinates may be negative or far apart. Rows that share a site act as one voxel that holds their mean,
-    and each of them gets that voxel's output.
+    `coords` may also be the `grid` of another sparse tensor, whose cached kernel maps are then shared. Coordinates may
+    be negative or far apart. Rows with the same coordinates act as one voxel that holds their mean, and each of them
+    gets that voxel's output.
     """
 
     __slots__ = ("feat", "grid")
 
     def __init__(self, feat: Any, coords: Any) -> None:
         self.feat: Tensor = feat if isinstance(feat, Tensor) else torch.as_tensor(feat)
-        self.grid: Grid = coords if isinstance(coords, Grid) else Grid(Sites(_checked(torch.as_tensor(coords))))
+        self.grid: Grid = coords if isinstance(coords, Grid) else Grid(Sites(_checked_coords(torch.as_tensor(coords))))
         feat, coords = self.feat, self.grid.coords
         if feat.ndim != 2 or feat.shape[0] != coords.shape[0]:
             raise InputError(f"feat must be [{len(coords)}, C] to match coords, not {list(feat.shape)}")
@@ -42,19 +43,22 @@ class SparseTensor:
 
     @property
     def clouds(self) -> ops.Segments:
-        """The rows of each cloud, of a tensor that is `ordered`."""
+        """The `ptr` and `batch` of the rows. The tensor must be sorted, as the one from `ordered` is."""
         return self.grid.clouds
 
     def with_feat(self, feat: Tensor) -> "SparseTensor":
-        """Other features, [V, D], on the same sites and with the same cached tables."""
+        """Returns a tensor with the features `feat` [V, D], and the same coordinates and cached kernel maps."""
         return SparseTensor(feat, self.grid)
 
     def merged(self) -> "SparseTensor":
-        """This tensor with one row for each site."""
+        """Returns this tensor with the rows that have the same coordinates averaged into one."""
         return self.ordered()[0] if self.grid.has_repeats else self
 
     def ordered(self) -> "tuple[SparseTensor, Tensor | None]":
-        """One row for each site, in (batch, x, y, z) order, and each old row's place [V] unless nothing has moved."""
+        """Returns the tensor merged and sorted by (batch, x, y, z), and the `inverse` [V] that restores the old rows.
+
+        The inverse is None if the tensor is already known to be sorted.
+        """
         if self.grid.is_ordered:
             return self, None
         grid, inverse = self.grid.unique()
@@ -64,34 +68,44 @@ class SparseTensor:
     def from_points(
         cls, points: Points, voxel_size: float, reduce: str = "mean", scatter: str = "auto"
     ) -> "tuple[SparseTensor, Tensor]":
-        """The points' features reduced over cubes counted from each cloud's lowest corner, and each point's row [N]."""
+        """Voxelizes `points`, and returns the tensor and the `inverse` [N], which holds each point's voxel.
+
+        Voxels are cubes of `voxel_size`, counted from each cloud's lowest corner. `reduce` is "mean", "max" or "sum".
+        """
         voxels = ops.voxelize(points.coord, points.clouds, voxel_size)
         feat = ops.scatter(points.feat, voxels.inverse, len(voxels.coords), reduce, scatter)
         return cls(feat, Grid.from_voxels(voxels)), voxels.inverse
 
     def to_points(self, rows: Tensor) -> Tensor:
-        """The features of each point's voxel: int64 [N] -> [N, C]."""
+        """Gives each point its voxel's features, [N, C]. `rows` is the int64 inverse [N] from `from_points`."""
         return ops.gather(self.feat, rows)
 
     @classmethod
     def from_dense(cls, dense: Tensor) -> "SparseTensor":
-        """The sites of [B, C, X, Y, Z] where any channel is not zero."""
+        """Makes a sparse tensor from the cells of `dense` [B, C, X, Y, Z] in which any channel is not zero."""
         if dense.ndim != 5:
             raise InputError(f"a dense tensor must be [B, C, X, Y, Z], not {list(dense.shape)}")
         coords = (dense != 0).any(1).nonzero()
         return cls(dense.movedim(1, -1)[coords.unbind(1)], Grid(Sites(coords.int()), ordered=True))
 
     def to_dense(self, shape: Sequence[int] | None = None, origin: Sequence[int] = (0, 0, 0)) -> Tensor:
-        """[B, C, X, Y, Z] with the site `origin` at index zero. `shape` is (B, X, Y, Z); by default the least."""
+        """Returns a dense tensor [B, C, X, Y, Z], with the voxel at `origin` at index zero.
+
+        `shape` is (B, X, Y, Z). By default it is the smallest that holds every voxel.
+        """
         x = self.merged()
         coords, low = x.grid.sites.real, [0, *origin]
-        held = Box.around(coords) if len(coords) else Box(low, [0] * 4)
-        box = Box.between(low, held.high) if shape is None else Box(low, list(shape))
+        occupied = Box.around(coords) if len(coords) else Box(low, [0] * 4)
+        box = Box.between(low, occupied.high) if shape is None else Box(low, list(shape))
         if len(box.low) != 4 or len(box.shape) != 4:
             raise InputError(f"shape must be (B, X, Y, Z) and origin (x, y, z), not {shape} and {origin}")
-        if any(a < b for a, b in zip(held.low + box.high, box.low + held.high, strict=True)):
-            raise InputError(f"sites run from {held.low} to {held.high}, outside origin {origin} and shape {box.shape}")
-        if box.cells * x.feat.shape[1] > _MAX_DENSE:
+        starts_before = any(low < limit for low, limit in zip(occupied.low, box.low, strict=True))
+        ends_after = any(high > limit for high, limit in zip(occupied.high, box.high, strict=True))
+        if starts_before or ends_after:
+            raise InputError(
+                f"sites run from {occupied.low} to {occupied.high}, outside origin {origin} and shape {box.shape}"
+            )
+        if box.cells * x.feat.shape[1] > _MAX_DENSE_ELEMENTS:
             raise InputError(f"a dense {box.shape} with {x.feat.shape[1]} channels is past 2^33 elements")
         flat = x.feat.new_zeros((box.cells, x.feat.shape[1])).index_copy(0, box.keys(coords), x.feat[: len(coords)])
         return flat.unflatten(0, box.shape).movedim(-1, 1)
@@ -100,7 +114,7 @@ class SparseTensor:
         return f"SparseTensor({len(self.feat)} voxels, {self.feat.shape[1]} channels)"
 
 
-def _checked(coords: Tensor) -> Tensor:
+def _checked_coords(coords: Tensor) -> Tensor:
     if coords.ndim != 2 or coords.shape[1] != 4 or coords.is_floating_point():
         raise InputError(f"coords must be integers [V, 4] as (batch, x, y, z), not {coords.dtype} {list(coords.shape)}")
     return coords if coords.dtype in (torch.int32, torch.int64) else coords.long()
