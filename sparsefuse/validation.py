@@ -1,6 +1,7 @@
 """Checks arguments against their annotations, with pydantic, and reports a mistake in one line."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
@@ -66,7 +67,8 @@ def _converted(value: Any, annotation: Any, name: str) -> Any:
         error = errors.errors()[0]
     if error["type"] == "sequence_str" or error.get("ctx", {}).get("class") == "Sequence":
         raise InputError(f"{name} should be a list, such as [{value!r}], not {value!r}")
-    requirement = error["msg"].partition(" ")[2].partition(", unable to")[0]
+    requirement = error["msg"].partition(" ")[2]
+    requirement = re.split(", unable to|, got | after validation", requirement)[0]  # the value itself says the rest
     raise InputError(f"{name} {requirement}, not {error['input']!r}")
 
 

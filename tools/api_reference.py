@@ -45,7 +45,8 @@ SECTIONS = [
     (
         "Augmentations",
         "data.augment",
-        "RandomTurnAndFlip RandomRotate RandomScale RandomShift RandomJitter RandomDropout RandomCrop ColorJitter Mix3D",
+        "RandomTurnAndFlip RandomRotate RandomScale RandomShift RandomJitter RandomDropout RandomCrop "
+        "ColorJitter Mix3D",
     ),
     ("Losses", "training.losses", "CrossEntropy"),
     ("Optimizers and schedules", "training.optimizers", "Muon StepDecay WarmupCosine"),

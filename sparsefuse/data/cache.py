@@ -20,7 +20,7 @@ from sparsefuse.data.lazy import LazySequence
 from sparsefuse.data.records import POINTS_FILE, describe_records, open_records, write_records
 from sparsefuse.data.room import Room
 from sparsefuse.errors import InputError
-from sparsefuse.ops.cpu.threads import side_by_side
+from sparsefuse.ops.cpu.threads import parallel_map
 
 _VERSION = 3  # raise it when parsing or the stored form changes
 _MAX_THREADS = 8
@@ -124,4 +124,4 @@ def _parse_all(parse: Callable[[Item], Result], items: Sequence[Item], root: Pat
     """On several threads, behind a progress bar. Only a few results are held at a time."""
     if items:
         _log.info("Caching %d items in %s", len(items), root)
-        yield from track(side_by_side(parse, items, _MAX_THREADS), "Caching", len(items), console=Console(stderr=True))
+        yield from track(parallel_map(parse, items, _MAX_THREADS), "Caching", len(items), console=Console(stderr=True))

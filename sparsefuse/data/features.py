@@ -7,7 +7,7 @@ import numpy as np
 
 from sparsefuse.data.cloud import Cloud
 from sparsefuse.ops.cpu.features import heights_above_lowest, neighbor_spread
-from sparsefuse.ops.cpu.neighbors import few_nearest
+from sparsefuse.ops.cpu.neighbors import nearest_neighbors
 from sparsefuse.registry import register
 from sparsefuse.validation import PositiveInt, validated
 
@@ -91,7 +91,7 @@ def room_bounds(sample: Cloud) -> np.ndarray:
 @feature(width=3)
 def local_shape(sample: Cloud) -> np.ndarray:
     """How the 12 nearest points spread along x, y and z, from -1 for not at all. It does a normal's job."""
-    neighbors = few_nearest(sample.coord, sample.coord, min(12, len(sample)))
+    neighbors = nearest_neighbors(sample.coord, sample.coord, min(12, len(sample)))
     return 2 * neighbor_spread(sample.coord, neighbors) - 1
 
 

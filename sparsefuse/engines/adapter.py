@@ -39,14 +39,14 @@ class Adapter(Engine):
             weight, transposed = weight.flip(2, 3, 4), False
         source, target = (link.coarse, link.fine) if transposed else (link.fine, link.coarse)
         with torch.autocast(device.type, enabled=False):
-            if len(source.real) == 0 or len(target.real) == 0 or _is_kernel_map_empty(link):
+            if len(source.valid_coords) == 0 or len(target.valid_coords) == 0 or _is_kernel_map_empty(link):
                 out = feat[:0] @ weight[:, :, 0, 0, 0].T  # it is empty, but gives both inputs a zero gradient
             elif link.window.volume == 1:  # both packages treat this as a matmul, each with its own weight layout
                 out = feat @ weight.flatten(1).T
                 if not link.is_submanifold:
                     out = take_rows(out, (link.up() if transposed else link.down()).rows)
             else:
-                feat = feat if source.num_valid is None else feat[: len(source.real)]
+                feat = feat if source.num_valid is None else feat[: len(source.valid_coords)]
                 out = self.run(feat.contiguous(), weight, link, transposed)
         return epilogue.apply(pad_rows(out, len(target.coords)))
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from sparsefuse.data import Blocks, Room
 from sparsefuse.data.blocks import Window
 from sparsefuse.inference.predictor import Predictor
-from sparsefuse.ops.cpu.neighbors import few_nearest
-from sparsefuse.ops.cpu.threads import side_by_side
+from sparsefuse.ops.cpu.neighbors import nearest_neighbors
+from sparsefuse.ops.cpu.threads import parallel_map
 from sparsefuse.ops.cpu.windows import add_votes, local_coordinates, normalize_rows
 
 Progress = Callable[[float], object]  # is told what share of the work has just been done
@@ -48,7 +48,7 @@ def room_probabilities(
     batches = iter(lambda: list(islice(windows, settings.batch_size)), [])
     half, fade = blocks.size / 2, blocks.size * settings.overlap
     votes, work_left = None, 1.0
-    with closing(side_by_side(partial(_predict_batch, predictor, room), batches, predictor.max_threads)) as results:
+    with closing(parallel_map(partial(_predict_batch, predictor, room), batches, predictor.max_threads)) as results:
         for batch in results:
             for window, probabilities, nearest in batch:
                 if votes is None:
@@ -85,5 +85,5 @@ def _nearest_seen(room: Room, window: Window) -> np.ndarray:
             local_coordinates(room.coord, rows, window.centre, room.extent)[0]
             for rows in (window.rows[seen], window.core[unseen])
         )
-        nearest[unseen] = seen[few_nearest(known, queries, 1)[:, 0]]
+        nearest[unseen] = seen[nearest_neighbors(known, queries, 1)[:, 0]]
     return nearest

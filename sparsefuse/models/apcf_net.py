@@ -8,7 +8,7 @@ from torch import nn
 
 from sparsefuse.models.classifier import Classifier
 from sparsefuse.models.inputs import checked_input
-from sparsefuse.models.pointconv import SCENE, SHAPE, SHAPE_MLP, Plan, PointConvBackbone
+from sparsefuse.models.pointconv import SCENE, SHAPE, SHAPE_MLP, BackboneSpec, PointConvBackbone
 from sparsefuse.models.prediction import Prediction
 from sparsefuse.nn import APCF, Ladder, PyramidClassificationHead, PyramidSegmentationHead
 from sparsefuse.registry import register
@@ -46,7 +46,9 @@ class APCFSegmenter(nn.Module):
     ) -> None:
         super().__init__()
         self.in_channels, self.num_classes = in_channels, num_classes
-        self.backbone = PointConvBackbone(in_channels, Plan(SCENE.mlps, samples, neighbors, radii), width, filters)
+        self.backbone = PointConvBackbone(
+            in_channels, BackboneSpec(SCENE.mlps, samples, neighbors, radii), width, filters
+        )
         widths, ladder = self.backbone.widths, self.backbone.ladder
         self.apcf = build_apcf(widths, ladder, apcf)
         self.head = PyramidSegmentationHead(widths, 2 * widths[0], ladder)
@@ -82,7 +84,9 @@ class APCFClassifier(nn.Module):
     ) -> None:
         super().__init__()
         self.in_channels, self.num_classes = in_channels, num_classes
-        self.backbone = PointConvBackbone(in_channels, Plan(SHAPE.mlps, samples, neighbors, radii), width, filters)
+        self.backbone = PointConvBackbone(
+            in_channels, BackboneSpec(SHAPE.mlps, samples, neighbors, radii), width, filters
+        )
         self.apcf = build_apcf(self.backbone.widths, self.backbone.ladder, apcf)
         self.head = PyramidClassificationHead(self.backbone.widths, self.backbone.ladder)
         self.classifier = Classifier([self.head.out_channels, *self.backbone.scaled(SHAPE_MLP)], num_classes, dropout)

@@ -17,7 +17,7 @@ from sparsefuse.structures import Points, PointTensor
 from sparsefuse.validation import PositiveFloat, validated
 
 
-class Plan(NamedTuple):
+class BackboneSpec(NamedTuple):
     """The architecture of a `PointConvBackbone`. Every field has one entry for each level, finest first."""
 
     mlps: Sequence[Sequence[int]]  # the hidden widths of the level's PointConv, and then its output width
@@ -26,13 +26,13 @@ class Plan(NamedTuple):
     radii: Sequence[float]  # the radius of the density estimate on the level's input points
 
 
-SCENE = Plan(
+SCENE = BackboneSpec(
     mlps=((32, 32, 64), (64, 64, 128), (128, 128, 256), (256, 256, 512)),
     samples=(1024, 256, 64, 36),
     neighbors=(32, 32, 32, 32),
     radii=(0.1, 0.2, 0.4, 0.8),
 )
-SHAPE = Plan(
+SHAPE = BackboneSpec(
     mlps=((64, 64, 128), (128, 128, 256), (256, 512, 1024)),
     samples=(512, 128, 1),
     neighbors=(32, 64, 128),
@@ -50,7 +50,9 @@ class PointConvBackbone(nn.Module):
     """
 
     @validated
-    def __init__(self, in_channels: int, plan: Plan = SCENE, width: PositiveFloat = 1.0, filters: int = 32) -> None:
+    def __init__(
+        self, in_channels: int, plan: BackboneSpec = SCENE, width: PositiveFloat = 1.0, filters: int = 32
+    ) -> None:
         super().__init__()
         mlps, samples, neighbors, radii = plan
         if not len(mlps) == len(samples) == len(neighbors) == len(radii):
@@ -101,7 +103,7 @@ class PointConvSegmenter(nn.Module):
         super().__init__()
         self.in_channels, self.num_classes = in_channels, num_classes
         self.backbone = backbone = PointConvBackbone(
-            in_channels, Plan(SCENE.mlps, samples, neighbors, radii), width, filters
+            in_channels, BackboneSpec(SCENE.mlps, samples, neighbors, radii), width, filters
         )
         mlps, skip_widths = [backbone.scaled(mlp) for mlp in _DECODER_MLPS], [in_channels, *backbone.widths[:-1]]
         coarse_widths = [*(mlp[-1] for mlp in mlps[1:]), backbone.widths[-1]]
@@ -143,7 +145,9 @@ class PointConvClassifier(nn.Module):
     ) -> None:
         super().__init__()
         self.in_channels, self.num_classes = in_channels, num_classes
-        self.backbone = PointConvBackbone(in_channels, Plan(SHAPE.mlps, samples, neighbors, radii), width, filters)
+        self.backbone = PointConvBackbone(
+            in_channels, BackboneSpec(SHAPE.mlps, samples, neighbors, radii), width, filters
+        )
         self.classifier = Classifier([self.backbone.widths[-1], *self.backbone.scaled(SHAPE_MLP)], num_classes, dropout)
 
     def forward(self, points: Points) -> Prediction:

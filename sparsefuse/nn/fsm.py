@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from sparsefuse import ops
 from sparsefuse.errors import InputError
 from sparsefuse.nn.checks import check_features
-from sparsefuse.ops.reduce import tally
+from sparsefuse.ops.reduce import bincount
 from sparsefuse.structures import Segments, SparseTensor, foreign
 
 
@@ -60,5 +60,5 @@ class FSM(nn.Module):
         clouds = Segments.from_batch(batch, voxel.grid.sites.box.high[0] + 1)
         per_point = self(ops.gather(point, order), voxel.feat, clouds, inverse[order])
         mixed = ops.scatter(per_point, inverse[order], num_voxels)
-        has_points = tally(inverse, num_voxels)[:, None] > 0
+        has_points = bincount(inverse, num_voxels)[:, None] > 0
         return torch.where(has_points, mixed, voxel.feat.to(mixed.dtype))

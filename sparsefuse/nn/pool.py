@@ -56,7 +56,7 @@ class _GlobalPool(nn.Module):
     def forward(self, x: SparseTensor, batch_size: int | None = None) -> Tensor:
         """Pools [V, C] to [B, C], with zeros for an empty cloud. B defaults to the largest batch index plus one."""
         x = x.merged()
-        batch = x.grid.sites.real[:, 0].long()
+        batch = x.grid.sites.valid_coords[:, 0].long()
         num_clouds = x.grid.sites.box.high[0] + 1 if len(batch) else 0
         if batch_size is not None and batch_size < num_clouds:
             raise InputError(f"batch_size is {batch_size}, but the voxels belong to {num_clouds} clouds")

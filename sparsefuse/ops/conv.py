@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.dispatch import acc_dtype, autocast, needs_grad, operator, through_relu
+from sparsefuse.ops.dispatch import acc_dtype, autocast, needs_grad, operator, relu_backward
 from sparsefuse.ops.segments import spans
 from sparsefuse.ops.tables import MASK_BITS, NeighborTable
 
@@ -131,7 +131,7 @@ class _Conv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         feat, weight, out = ctx.saved_tensors
-        grad = through_relu(grad, out)
+        grad = relu_backward(grad, out)
         needs_feat, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
         transposed: TransposedKernelMap = ctx.transposed
         grad_feat = grad_weight = None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sparsefuse.ops.dispatch import acc_dtype, autocast, composite, needs_grad, operator, through_relu
+from sparsefuse.ops.dispatch import acc_dtype, autocast, composite, needs_grad, operator, relu_backward
 
 
 def linear(x: Tensor | Sequence[Tensor], weight: Tensor, bias: Tensor | None = None, relu: bool = False) -> Tensor:
@@ -70,7 +70,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, out = ctx.saved_tensors
-        grad = through_relu(grad, out)
+        grad = relu_backward(grad, out)
         needs_x, needs_weight, needs_bias, needs_acc, _ = ctx.needs_input_grad
         return (
             _product(grad, weight.T, None, None, False) if needs_x else None,

@@ -136,7 +136,7 @@ def refuse_second_derivative(name: str) -> None:
         raise InputError(f"{name} has no second derivative, so create_graph=True cannot pass through it")
 
 
-def through_relu(grad: Tensor, out: Tensor | None) -> Tensor:
+def relu_backward(grad: Tensor, out: Tensor | None) -> Tensor:
     """Backpropagates `grad` through the ReLU whose output was `out`, if there was one. The result is contiguous."""
     return (grad if out is None else torch.ops.aten.threshold_backward(grad, out, 0)).contiguous()
 

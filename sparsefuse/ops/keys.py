@@ -70,7 +70,7 @@ def constant(values: list, like: Tensor) -> Tensor:
     return torch.tensor(values).to(like.device, non_blocking=True)
 
 
-def distinct(coords: Tensor, box: Box) -> tuple[Tensor, Tensor]:
+def unique_coords(coords: Tensor, box: Box) -> tuple[Tensor, Tensor]:
     """The unique rows of `coords` [N, 4] in (batch, x, y, z) order, and the inverse index, int64 [N]."""
     packed = coords
     if box.cells > MAX_CELLS:

@@ -8,9 +8,9 @@ from torch import Tensor
 from sparsefuse.ops.dispatch import acc_dtype, operator
 
 QUINTIC = (3.4445, -4.775, 2.0315)  # the coefficients of the Newton-Schulz polynomial
-ROUNDS = 5
+NS_STEPS = 5
 # Added to the norm, because a dead layer's momentum decays for ever and its squares would underflow to zero.
-FLOOR = 1e-7
+EPS = 1e-7
 
 
 def muon_step(
@@ -37,11 +37,11 @@ def orthogonalized(x: Tensor) -> Tensor:
     if x.shape[1] > x.shape[2]:
         return orthogonalized(x.mT).mT
     x_acc = x.double() if x.is_cuda else x.to(acc_dtype(x))
-    x_acc = x_acc / (torch.linalg.matrix_norm(x_acc, keepdim=True) + FLOOR)
+    x_acc = x_acc / (torch.linalg.matrix_norm(x_acc, keepdim=True) + EPS)
     gram = x_acc @ x_acc.mT
     transform = identity = torch.eye(x.shape[1], dtype=gram.dtype, device=x.device).expand_as(gram)
     a, b, c = QUINTIC
-    for _ in range(ROUNDS):
+    for _ in range(NS_STEPS):
         factor = torch.baddbmm(a * identity + b * gram, gram, gram, alpha=c)
         transform, gram = factor @ transform, factor @ gram @ factor
     return (transform @ x_acc).to(x.dtype)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from sparsefuse.errors import InputError
 from sparsefuse.ops.dense import pad_rows
-from sparsefuse.ops.dispatch import acc_dtype, composite, operator, refuse_second_derivative, through_relu
+from sparsefuse.ops.dispatch import acc_dtype, composite, operator, refuse_second_derivative, relu_backward
 from sparsefuse.ops.ranks import is_distributed, sum_over_ranks
 
 
@@ -153,7 +153,7 @@ def _gradients(ctx: Any, grad: Tensor, is_frozen: bool) -> tuple[Tensor | None, 
     """Returns the gradients of `x`, the weight, the bias and the residual."""
     refuse_second_derivative("batch_norm")
     out, x, weight, bias, num_valid, mean, rstd = ctx.saved_tensors
-    grad = through_relu(grad, out)
+    grad = relu_backward(grad, out)
     grads = _batch_norm_backward(grad, x, ctx.relu and out is None, weight, bias, num_valid, mean, rstd, is_frozen)
     return *grads, grad if ctx.has_residual else None
 

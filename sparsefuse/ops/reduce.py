@@ -66,7 +66,7 @@ def scatter_softmax(x: Tensor, rows: Tensor, size: int, backend: str = "auto") -
     return (exponentials / gather(scatter(exponentials, rows, size, "sum", backend), rows)).to(x.dtype)
 
 
-def tally(rows: Tensor, size: int) -> Tensor:
+def bincount(rows: Tensor, size: int) -> Tensor:
     """Counts each value of `rows`, like `bincount` but without waiting for the device: int64 [N] -> int64 [size]."""
     return rows.new_zeros(size).index_add_(0, rows, torch.ones_like(rows))
 
@@ -83,11 +83,11 @@ def _plain_scatter(x: Tensor, rows: Tensor, size: int, reduce: str) -> Tensor:
     if reduce == "max":
         out = x_acc.new_full((size, x.shape[1]), -torch.inf)
         out.scatter_reduce_(0, rows[:, None].expand_as(x), x_acc, "amax")
-        return out.masked_fill((tally(rows, size) == 0)[:, None], 0).to(x.dtype)
+        return out.masked_fill((bincount(rows, size) == 0)[:, None], 0).to(x.dtype)
     out = x_acc.new_zeros((size, x.shape[1]))
     # Only `index_put_` on a GPU and `index_add_` on a CPU accumulate without atomics, and so repeat bit for bit.
     out = out.index_put_((rows,), x_acc, accumulate=True) if x.is_cuda else out.index_add_(0, rows, x_acc)
-    return (out if reduce == "sum" else out / tally(rows, size).clamp(min=1)[:, None]).to(x.dtype)
+    return (out if reduce == "sum" else out / bincount(rows, size).clamp(min=1)[:, None]).to(x.dtype)
 
 
 _scatter = composite(lambda *args: _Scatter.apply(*args))(_plain_scatter)
@@ -131,5 +131,5 @@ class _Scatter(torch.autograd.Function):
             x, maxima = ctx.saved_tensors
             return _max_backward(grad, x, maxima, ctx.rows), None, None, None
         if ctx.reduce == "mean":
-            grad = grad / tally(ctx.rows, grad.shape[0]).clamp(min=1)[:, None]
+            grad = grad / bincount(ctx.rows, grad.shape[0]).clamp(min=1)[:, None]
         return gather(grad, ctx.rows), None, None, None

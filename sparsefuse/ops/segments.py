@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.ops.dispatch import acc_dtype, autocast, operator, refuse_second_derivative
-from sparsefuse.ops.reduce import gather, scatter, scatter_backend, tally, torch_scatter
+from sparsefuse.ops.reduce import bincount, gather, scatter, scatter_backend, torch_scatter
 
 
 class Segments(NamedTuple):
@@ -109,7 +109,7 @@ class _Mean(torch.autograd.Function):
             return grad.to(ctx.dtype).index_select(0, batch), None, None, None
         # Find the cloud of each row of `x`. Its gradient counts once for each point that reads it.
         batch = batch.new_zeros(ctx.size).scatter_(0, rows, batch)
-        return grad.index_select(0, batch).mul_(tally(rows, ctx.size)[:, None]).to(ctx.dtype), None, None, None
+        return grad.index_select(0, batch).mul_(bincount(rows, ctx.size)[:, None]).to(ctx.dtype), None, None, None
 
 
 @operator(lambda a, *_: a.new_empty(a.shape))

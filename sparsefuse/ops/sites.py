@@ -30,7 +30,7 @@ def floor_cells(coords: Tensor, steps: list[int]) -> Tensor:
 
 
 @operator(None)
-def touched_along(coords: Tensor, axis: int, size: int, stride: int, padding: int, dilation: int) -> Tensor:
+def strided_outputs_along(coords: Tensor, axis: int, size: int, stride: int, padding: int, dilation: int) -> Tensor:
     """The output sites along one axis whose windows hold each of `coords`, int64 [V, 4].
 
     A row is repeated once for each such output, with its coordinate on `axis` replaced by the output's.

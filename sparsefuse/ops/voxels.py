@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparsefuse.errors import require_positive
 from sparsefuse.ops.dispatch import acc_dtype, can_read_back, operator
-from sparsefuse.ops.keys import MAX_COORDINATE, Box, distinct
+from sparsefuse.ops.keys import MAX_COORDINATE, Box, unique_coords
 from sparsefuse.ops.segments import Segments, spans
 
 FLAT = 1e-6  # an axis shorter than this, as a share of the longest, has one cell
@@ -70,20 +70,20 @@ def voxelize(coord: Tensor, clouds: Segments, voxel_size: float) -> Voxelization
     coord = coord.detach().to(acc_dtype(coord))
     dispatch_on = coord.new_empty(0, dtype=torch.float32)
     lowest = cloud_corners(coord, clouds)[0]
-    cells, fraction = _cube_cells(dispatch_on, coord, lowest, clouds.batch, voxel_size)
+    cells, fraction = _voxel_coords(dispatch_on, coord, lowest, clouds.batch, voxel_size)
     box = Box.around(cells)
-    coords, inverse = distinct(cells, box)
+    coords, inverse = unique_coords(cells, box)
     return Voxelization(coords.int() if max(box.shape) < 2**31 else coords, inverse, fraction, box)
 
 
-def _allocate_cube_cells(
+def _allocate_voxel_coords(
     dispatch_on: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float
 ) -> tuple[Tensor, Tensor]:
     return batch.new_empty((coord.shape[0], 4)), coord.new_empty(coord.shape, dtype=torch.float64)
 
 
-@operator(_allocate_cube_cells)
-def _cube_cells(dispatch_on: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float) -> tuple[Tensor, Tensor]:
+@operator(_allocate_voxel_coords)
+def _voxel_coords(dispatch_on: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float) -> tuple[Tensor, Tensor]:
     """Each point's voxel, int64 [N, 4], and its position within that voxel, float64 [N, 3]."""
     position = ((coord.double() - low[batch]) / size + NUDGE).clamp_(max=2 * MAX_COORDINATE)
     return torch.cat([batch[:, None], position.long()], 1), position.frac()

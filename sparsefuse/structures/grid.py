@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsefuse.ops import NeighborTable, Segments, Window
-from sparsefuse.ops.keys import constant, distinct
+from sparsefuse.ops.keys import constant, unique_coords
 from sparsefuse.ops.voxels import Voxelization
 from sparsefuse.structures.sites import Sites
 
@@ -91,7 +91,7 @@ class Grid:
         """Returns the grid of distinct coordinates, sorted by (batch, x, y, z), and the `inverse`, int64 [V]."""
         if self._unique is None:
             with torch.inference_mode(False):
-                coords, inverse = distinct(self.coords, self.sites.box)
+                coords, inverse = unique_coords(self.coords, self.sites.box)
             self._unique = Grid(Sites(coords, self.sites.box), ordered=True), inverse
         return self._unique
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.keys import MAX_CELLS, Box, close_gaps, constant, distinct, sort_keys
-from sparsefuse.ops.sites import dense_index, find_rows, floor_cells, has_repeated_key, touched_along
+from sparsefuse.ops.keys import MAX_CELLS, Box, close_gaps, constant, sort_keys, unique_coords
+from sparsefuse.ops.sites import dense_index, find_rows, floor_cells, has_repeated_key, strided_outputs_along
 from sparsefuse.ops.window import Window
 
 # A bounding box within these limits gets a dense lookup table. In a larger one, sorted keys are searched.
@@ -70,7 +70,7 @@ class Sites:
         return box.cells <= min(_MAX_DENSE_CELLS, _MAX_CELLS_PER_VOXEL * self.coords.shape[0] + 4096)
 
     @cached_property
-    def real(self) -> Tensor:
+    def valid_coords(self) -> Tensor:
         """The valid rows of `coords`, without the padding."""
         return self.coords if self.num_valid is None else self.coords[: int(self.num_valid)]
 
@@ -100,7 +100,7 @@ class Sites:
         def input_shape(box: Box) -> list[int]:
             return [(n + 2 * m) * s for n, m, s in zip(box.shape, margin, stride, strict=True)]
 
-        fine, coarse = self.real, outputs.real
+        fine, coarse = self.valid_coords, outputs.valid_coords
         if prod(input_shape(box)) > cells:
             strides, paddings = constant([stride, padding], fine)
             parents = (fine + paddings).div(strides, rounding_mode="floor")
@@ -123,7 +123,7 @@ class Sites:
 
     def has_repeats(self) -> bool:
         if self.box.cells > MAX_CELLS:
-            return len(distinct(self.coords, self.box)[0]) < len(self.coords)
+            return len(unique_coords(self.coords, self.box)[0]) < len(self.coords)
         _, rows, sorted_keys = self.index
         if sorted_keys is not None:
             return int(sorted_keys.diff().count_nonzero()) + 1 < len(sorted_keys)
@@ -133,13 +133,13 @@ class Sites:
         """Returns the distinct `floor(c / stride)`, the output coordinates of a strided layer in MinkowskiEngine."""
         strides = [1, *stride]
         low, high = ([end // s for end, s in zip(ends, strides, strict=True)] for ends in self.box.ends)
-        return self._unique_sites(floor_cells(self.real, strides), Box.between(low, high))
+        return self._unique_sites(floor_cells(self.valid_coords, strides), Box.between(low, high))
 
     def touched(self, window: Window) -> "Sites":
         """Returns every output whose window holds a voxel, as in spconv but without cropping to a spatial shape."""
-        cells = self.real.long()
+        cells = self.valid_coords.long()
         for axis, axis_window in enumerate(zip(*window, strict=True), 1):
-            cells = touched_along(cells, axis, *axis_window)
+            cells = strided_outputs_along(cells, axis, *axis_window)
             sites = self._unique_sites(cells, Box.around(cells))
             cells = sites.coords.long()
         return sites
@@ -150,10 +150,10 @@ class Sites:
             [[1, *window.stride], [0, *window.padding], [0, *window.dilation]], self.coords
         )
         offsets = constant([[0, *offset] for offset in product(*map(range, window.kernel))], self.coords)
-        cells = (self.real[:, None] * stride - padding + offsets * dilation).flatten(0, 1)
+        cells = (self.valid_coords[:, None] * stride - padding + offsets * dilation).flatten(0, 1)
         return self._unique_sites(cells, Box.around(cells))
 
     def _unique_sites(self, cells: Tensor, box: Box) -> "Sites":
         fits_int32 = self.coords.dtype != torch.int64 and max(*box.high, -min(box.low)) < 2**31
-        coords = distinct(cells, box)[0].to(torch.int32 if fits_int32 else torch.int64)
+        coords = unique_coords(cells, box)[0].to(torch.int32 if fits_int32 else torch.int64)
         return Sites(coords, box if len(cells) else None)

@@ -94,7 +94,7 @@ class SparseTensor:
         `shape` is (B, X, Y, Z). By default it is the smallest that holds every voxel.
         """
         x = self.merged()
-        coords, low = x.grid.sites.real, [0, *origin]
+        coords, low = x.grid.sites.valid_coords, [0, *origin]
         occupied = Box.around(coords) if len(coords) else Box(low, [0] * 4)
         box = Box.between(low, occupied.high) if shape is None else Box(low, list(shape))
         if len(box.low) != 4 or len(box.shape) != 4:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sparsefuse.data import Blocks, Cloud, Room, features
-from sparsefuse.ops.cpu.neighbors import few_nearest
+from sparsefuse.ops.cpu.neighbors import nearest_neighbors
 from sparsefuse.ops.cpu.windows import add_votes, normalize_rows
 
 seeds = st.integers(0, 1000)
@@ -17,11 +17,11 @@ def distances(a, b):
 
 
 @given(seed=seeds, size=st.sampled_from([1, 12, 33, 700, 40_000]), k=st.integers(1, 12), is_lattice=st.booleans())
-def test_few_nearest(seed, size, k, is_lattice):
+def test_nearest_neighbors(seed, size, k, is_lattice):
     rng, k = np.random.default_rng(seed), min(k, size)
     points, queries = (rng.random((count, 3), np.float32) * np.float32([9, 9, 2]) for count in (size, 60))
     points, queries = (points.round(), queries.round()) if is_lattice else (points, queries * 2 - 3)
-    found, expected = few_nearest(points, queries, k), distances(queries, points)
+    found, expected = nearest_neighbors(points, queries, k), distances(queries, points)
     assert all(len(set(rows)) == k for rows in found.tolist())
     np.testing.assert_allclose(np.take_along_axis(expected, found, 1), np.sort(expected)[:, :k], atol=1e-5)
 

@@ -1,6 +1,6 @@
 import copy
-from itertools import product
 from importlib import import_module
+from itertools import product
 
 import pytest
 import torch

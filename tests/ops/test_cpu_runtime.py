@@ -16,7 +16,7 @@ import torch
 import sparsefuse as sf
 from sparsefuse.models import APCFSegmenter, PVCSegmenter, SparseFuseNet
 from sparsefuse.ops.cpu import runtime
-from sparsefuse.ops.cpu.threads import side_by_side
+from sparsefuse.ops.cpu.threads import parallel_map
 from tests.oracles import close, random_coords, random_points
 
 ROOT = Path(__file__).parents[2]
@@ -105,10 +105,10 @@ def test_jobs_side_by_side_keep_their_order_and_share_the_threads():
         together.wait()
         return number, torch.get_num_threads()
 
-    assert list(side_by_side(job, range(10), 2)) == [(number, 2) for number in range(10)]
-    assert list(side_by_side(lambda _: torch.get_num_threads(), [0], 2)) == [4]
+    assert list(parallel_map(job, range(10), 2)) == [(number, 2) for number in range(10)]
+    assert list(parallel_map(lambda _: torch.get_num_threads(), [0], 2)) == [4]
     with pytest.raises(ZeroDivisionError):
-        list(side_by_side(lambda number: 1 / number, range(-3, 50), 4))
+        list(parallel_map(lambda number: 1 / number, range(-3, 50), 4))
     assert torch.get_num_threads() == 4
 
 

@@ -14,7 +14,7 @@ from tests.oracles import close, random_points
 def check_voxels(points, size):
     geometry = Geometry(points)
     voxels = geometry.voxels(size)
-    cells, rows = voxels.grid.sites.real.long().cpu(), voxels.rows.cpu()
+    cells, rows = voxels.grid.sites.valid_coords.long().cpu(), voxels.rows.cpu()
     assert cells.tolist() == sorted(map(list, set(map(tuple, cells.tolist()))))
     assert rows.unique().tolist() == list(range(len(cells)))
     assert (voxels.grid.coords[len(cells) :] == -1).all()

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsefuse.ops.cpu.runtime import Kernel, inline, routine, scratch
 from sparsefuse.ops.cpu.simd import LANES, fma, load, matrix_at, store
 from sparsefuse.ops.cpu.small import add_product, clear, padded_matrix, padded_size, product, transpose_into
-from sparsefuse.ops.muon import FLOOR, QUINTIC, ROUNDS
+from sparsefuse.ops.muon import EPS, NS_STEPS, QUINTIC
 
 _SLICE_LENGTH = 192  # rows or columns in one slice of a weight's longer side
 
@@ -50,7 +50,7 @@ def _matrix_shape(weight: Tensor) -> tuple[int, int]:
 
 def _estimated_cost(rows: int, columns: int) -> int:
     short_side = min(rows, columns)
-    return short_side**2 * (2 * max(rows, columns) + 4 * ROUNDS * short_side)
+    return short_side**2 * (2 * max(rows, columns) + 4 * NS_STEPS * short_side)
 
 
 @routine
@@ -101,7 +101,7 @@ def _normalize_gram(gram):
     trace = 0.0
     for row in range(len(gram)):
         trace += gram[row, row]
-    scale = 1 / (np.sqrt(trace) + FLOOR)
+    scale = 1 / (np.sqrt(trace) + EPS)
     origin = np.intp(0)  # Numba would compile the callee again for a literal 0
     _scale_and_add(gram, origin, origin, scale * scale, gram, 0.0)
     return scale
@@ -115,12 +115,12 @@ def _newton_schulz(gram, factor, total, spare):
     """
     origin = np.intp(0)
     a, b, c = QUINTIC
-    for iteration in range(ROUNDS):
+    for iteration in range(NS_STEPS):
         product(factor, gram, gram)
         _scale_and_add(factor, origin, origin, c, gram, b)
         for row in range(len(factor)):
             factor[row, row] += a
-        if iteration == ROUNDS - 1:
+        if iteration == NS_STEPS - 1:
             product(gram, factor, total)
             return
         product(spare, factor, gram)

@@ -19,7 +19,7 @@ from sparsefuse.ops.cpu.simd import (
 _TASK_QUERIES = 512
 
 
-def few_nearest(points: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
+def nearest_neighbors(points: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
     """Finds the `k` rows of `points` [N, 3] nearest to each of `queries` [Q, 3], nearest first: int32 [Q, k]."""
     out = np.zeros((len(queries), k), np.int32)
     if len(queries):

@@ -64,7 +64,7 @@ def floor_cells(out: Tensor, coords: Tensor, steps: list[int]) -> None:
     _floor_kernel[len(coords), 32 * _BLOCK_ROWS](out, coords, np.array(steps))
 
 
-def touched_along(coords: Tensor, axis: int, size: int, stride: int, padding: int, dilation: int) -> Tensor:
+def strided_outputs_along(coords: Tensor, axis: int, size: int, stride: int, padding: int, dilation: int) -> Tensor:
     out = coords.new_empty((len(coords) * size, 4))
     count = np.zeros(1, np.int64)
     _touched_kernel.serial(out, count, coords, axis, size, stride, padding, dilation)

@@ -21,7 +21,7 @@ if hasattr(os, "register_at_fork"):  # OpenMP threads do not survive a fork, so 
     os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
-def side_by_side(job: Callable[[Item], Result], items: Iterable[Item], most: int) -> Generator[Result, None, None]:
+def parallel_map(job: Callable[[Item], Result], items: Iterable[Item], most: int) -> Generator[Result, None, None]:
     """Like `map(job, items)`, but runs up to `most` jobs at once, each on an equal share of torch's threads.
 
     For jobs that consist of many short steps, this is faster than running them one after another on all threads.

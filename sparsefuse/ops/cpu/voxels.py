@@ -19,7 +19,7 @@ def corners(out: Tensor, _: Tensor, coord: Tensor, ptr: Tensor) -> None:
     _corners_kernel[len(ptr) - 1, 1](out, coord, ptr)
 
 
-def cube_cells(out: tuple[Tensor, Tensor], _: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float) -> None:
+def voxel_coords(out: tuple[Tensor, Tensor], _: Tensor, coord: Tensor, low: Tensor, batch: Tensor, size: float) -> None:
     _cubes_kernel[len(coord), _TASK_POINTS](*out, coord, low, batch, float(size), NUDGE, 2.0 * MAX_COORDINATE)
 
 

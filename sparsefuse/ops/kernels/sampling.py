@@ -9,13 +9,15 @@ from torch import Tensor
 
 from sparsefuse.ops.kernels.common import cloud_rows
 
-HELD = 8192  # the points of a cloud that stay in registers
-_STREAMED = 1024  # the block size for the others
+BLOCK_REGISTERS = 8192  # the points of a cloud that stay in registers
+_BLOCK_STREAM = 1024  # the block size for the others
 
 
 def farthest(out: Tensor, coord: Tensor, ptr: Tensor, num_samples: int) -> None:
     streamed_dist = coord.new_full((len(coord),), float("inf"))
-    _farthest_kernel[(len(out),)](out, coord, streamed_dist, ptr, num_samples, HELD, _STREAMED, num_warps=8)
+    _farthest_kernel[(len(out),)](
+        out, coord, streamed_dist, ptr, num_samples, BLOCK_REGISTERS, _BLOCK_STREAM, num_warps=8
+    )
 
 
 @triton.jit
@@ -35,10 +37,12 @@ def _update_min_dist(min_dist, x, y, z, rows, coord, last):
 
 
 @triton.jit(do_not_specialize=["num_samples"])
-def _farthest_kernel(out, coord, streamed_dist, ptr, num_samples, HELD: tl.constexpr, STREAMED: tl.constexpr):
+def _farthest_kernel(
+    out, coord, streamed_dist, ptr, num_samples, BLOCK_REGISTERS: tl.constexpr, BLOCK_STREAM: tl.constexpr
+):
     cloud = tl.program_id(0)
     start, end = cloud_rows(ptr, cloud)
-    held_rows = start + tl.arange(0, HELD)
+    held_rows = start + tl.arange(0, BLOCK_REGISTERS)
     x, y, z = _load_points(coord, held_rows, held_rows < end)
     min_dist = tl.where(held_rows < end, float("inf"), -1.0)
     last = start
@@ -47,8 +51,8 @@ def _farthest_kernel(out, coord, streamed_dist, ptr, num_samples, HELD: tl.const
         min_dist = _update_min_dist(min_dist, x, y, z, held_rows, coord, last)
         best_dist, lane = tl.max(min_dist, 0, return_indices=True)
         best_row = start + lane
-        for block_start in range(start + HELD, end, STREAMED):
-            rows = block_start + tl.arange(0, STREAMED)
+        for block_start in range(start + BLOCK_REGISTERS, end, BLOCK_STREAM):
+            rows = block_start + tl.arange(0, BLOCK_STREAM)
             block_x, block_y, block_z = _load_points(coord, rows, rows < end)
             block_dist = _update_min_dist(
                 tl.load(streamed_dist + rows, rows < end, -1.0), block_x, block_y, block_z, rows, coord, last
@@ -59,6 +63,6 @@ def _farthest_kernel(out, coord, streamed_dist, ptr, num_samples, HELD: tl.const
             best_dist = tl.maximum(block_best, best_dist)
         tl.debug_barrier()
         last = best_row
-    for block_start in range(end - start, num_samples, STREAMED):
-        padding = block_start + tl.arange(0, STREAMED)
+    for block_start in range(end - start, num_samples, BLOCK_STREAM):
+        padding = block_start + tl.arange(0, BLOCK_STREAM)
         tl.store(out + cloud.to(tl.int64) * num_samples + padding, -1, padding < num_samples)
