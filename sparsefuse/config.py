@@ -77,7 +77,7 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def load_config(path: str | Path, overrides: Mapping[str, Any] | None = None) -> DictConfig:
-    """Reads a config file, or a shipped config by name, applies `{"dotted.key": value}` and checks every key."""
+    """Reads a config file, or a shipped config by name, applies `{"dotted.key": value}` and checks its keys."""
     return make_config(_read(_locate(Path(path)), ()), overrides)
 
 

@@ -38,7 +38,7 @@ def require(package):
 
 def use_backend(monkeypatch, name):
     """Runs that form of every op on CPU tensors. Triton's also gets the padded shapes of a GPU."""
-    import sparsefuse.inference  # noqa: F401  every module that asks must be loaded to be patched
+    import sparsefuse.inference.tasks  # noqa: F401  every module that asks must be loaded to be patched
 
     answers = {"backend": lambda tensor: "torch" if tensor.dtype == torch.float64 else name}
     if name == "triton":

@@ -111,6 +111,13 @@ def test_data_without_the_attribute_is_refused_before_training(tmp_path):
         )
 
 
+def test_an_input_that_no_feature_declares_is_missed_before_training(root):
+    overrides = {**TINY, "data": {"type": "Surveys", "root": str(root)}, "preprocess.features": ["undeclared_tint"]}
+    with pytest.raises(sf.InputError, match="the points have no 'color'"):
+        run.train("sparsefuse_airborne_small", root / "run", overrides=overrides)
+    assert not (root / "run").exists()
+
+
 def test_a_feature_that_declares_nothing_is_measured_and_one_that_declares_is_held_to_it():
     blocks = sf.data.Blocks(features=["undeclared_tint", "height"])
     assert blocks.channels == 10 and blocks.inputs == ((), ("color", "normal"))

@@ -16,11 +16,13 @@ from sparsefuse.bench.points import point_cases
 from sparsefuse.bench.report import save_json, save_plot, table
 from sparsefuse.bench.timing import Case, measure
 from sparsefuse.bench.workload import Workload
-from sparsefuse.errors import InputError, require_positive
+from sparsefuse.errors import InputError
+from sparsefuse.validation import PositiveInt, validated
 
 _CASES = network_cases, layer_cases, point_cases, scatter_cases, command_cases
 
 
+@validated
 def bench(
     data: str | None,
     baselines: str | None,
@@ -29,7 +31,7 @@ def bench(
     device: str | None,
     only: str,
     points: int,
-    repeats: int | None,
+    repeats: PositiveInt | None,
     json_file: str | None,
     plot_file: str | None,
     list_only: bool = False,
@@ -37,7 +39,6 @@ def bench(
     with tempfile.TemporaryDirectory() as scratch:
         work = Workload(data, baselines, against, to_label, device, points, Path(scratch))
         repeats = (50 if work.on_gpu else 5) if repeats is None else repeats
-        require_positive(repeats=repeats)
         cases = [case for group in _CASES for case in group(work)]
         chosen = [case for case in cases if any(text in case.name.lower() for text in only.lower().split("|"))]
         if not chosen:

@@ -66,7 +66,7 @@ def cached_shapes(
     cache: str | Path | None = None,
     settings: object = None,
 ) -> Sequence[Cloud]:
-    """The same for a whole split of shapes. `read(file)` yields that file's shapes, each from `make_shape`."""
+    """Like `cached_rooms`, for a whole split of shapes. `read(file)` yields that file's shapes, each from `make_shape`."""
     root = cache_root(cache)
     folder = root / _entry_name("shapes", files, settings)
     if not folder.is_dir():

@@ -14,7 +14,7 @@ from sparsefuse.data import Cloud
 from sparsefuse.data.from_scan import scan_to_cloud
 from sparsefuse.errors import InputError, unknown
 from sparsefuse.inference.sliding_window import Progress, no_progress
-from sparsefuse.inference.tasks import build_task
+from sparsefuse.inference.tasks import ScanToLabel, build_task
 from sparsefuse.inference.units import UnitCheck
 from sparsefuse.io import Scan
 from sparsefuse.io.objects import as_scan
@@ -80,10 +80,8 @@ class Labeller:
         """Gives a function from a run of rows to their `class_number`, -1 without coordinates, and `confidence`."""
         with TemporaryDirectory(prefix=".sparsefuse-", dir=scratch) as folder:
             path = Path(folder, "results")
-            clouds = self._clouds(chunks, source, path)
-            for rows, probabilities in self.task.predict(
-                self.predictor, clouds, source, Path(folder), self.memory, advance
-            ):
+            scan = ScanToLabel(self._clouds(chunks, source, path), source, Path(folder), self.memory, advance)
+            for rows, probabilities in self.task.predict(self.predictor, scan):
                 confidence, class_number = probabilities.max(1)
                 results = np.memmap(path, _RESULT, "r+")  # mapped anew each time, so that its pages do not pile up
                 results["class_number"][rows], results["confidence"][rows] = class_number.numpy(), confidence.numpy()

@@ -68,7 +68,7 @@ def _predict_batch(predictor: Predictor, room: Room, batch: list[tuple[Window, i
         predictor.test_time_augment(blocks.sample(room, window), vote, np.random.default_rng(window.seed))
         for window, vote in batch
     ]
-    probabilities = predictor.probabilities(samples, f"room {room.name}").split([len(sample) for sample in samples])
+    probabilities = predictor.probabilities(samples, room.name).split([len(sample) for sample in samples])
     return [
         _WindowResult(window, seen.numpy(), _nearest_seen(room, window))
         for (window, _), seen in zip(batch, probabilities, strict=True)

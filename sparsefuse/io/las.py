@@ -38,19 +38,26 @@ def read(path: Path) -> Scan:
 
 
 def read_chunks(path: Path, chunking: Chunking) -> Iterator[Scan]:
-    wanted, color_peak = chunking.wanted, 0.0
-    with _open(path) as reader:
-        if (wanted is None or "color" in wanted) and "red" in reader.header.point_format.dimension_names:
-            for records in _records(reader, chunking):  # one depth for the whole file
-                color_peak = max(color_peak, *(float(records[name].max()) for name in _COLOR))
-                if color_peak > 255:
-                    break
+    wanted = chunking.wanted
+    color_peak = _color_peak(path, chunking) if wanted is None or "color" in wanted else 0.0
     with _open(path) as reader:
         names, reference = _field_names(reader.header), _reference(reader.header)
         if wanted is not None and "normal" not in wanted:
             names = [spelling for name in wanted if (spelling := match(name, names))]
         for records in _records(reader, chunking):
             yield _scan(records, reader.header, names, reference, color_peak)
+
+
+def _color_peak(path: Path, chunking: Chunking) -> float | None:
+    """A colour value that shows the whole file's depth, or None if one chunk holds the file and can tell for itself."""
+    peak = 0.0
+    with _open(path) as reader:
+        if "red" not in reader.header.point_format.dimension_names or reader.header.point_count <= chunking.points:
+            return None
+        for records in _records(reader, chunking):
+            if (peak := max(peak, *(float(records[name].max()) for name in _COLOR))) > 255:
+                break
+    return peak
 
 
 def annotate(source: Path, target: Path, suffix: str, chunking: Chunking, new_fields: NewFields) -> None:

@@ -85,6 +85,7 @@ class Scan:
         return replace(self, fields=self.fields | {self.find(name) or name: values for name, values in fields.items()})
 
     def values(self, name: str) -> np.ndarray:
+        """The field of that name in any spelling. It is an error if there is none."""
         if (spelling := self.find(name)) is None:
             raise unknown("field", name, self.fields)
         return self.fields[spelling]

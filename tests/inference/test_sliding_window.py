@@ -37,7 +37,7 @@ def test_every_original_point_is_labelled_from_cores_alone(overlap):
 
 
 def test_a_diverged_model_is_not_scored():
-    with pytest.raises(sf.InputError, match="on room sheets is NaN"):
+    with pytest.raises(sf.InputError, match="on sheets is NaN"):
         room_probabilities(
             Predictor(lambda p: Prediction.single(torch.full((len(p), 3), torch.nan)), Blocks()), layered_room()
         )

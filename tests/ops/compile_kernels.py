@@ -42,7 +42,7 @@ def exercise(scale):
     pvc = PVCSegmenter(3, 13, width=2, grids=(8,), dilations=(2,))
     with torch.autocast("cpu", torch.bfloat16):
         pvc(points).heads.sum().backward()
-    sf.inference.optimize(pvc, torch.float16).model(sf.Points(points.coord.double(), points.feat))
+    sf.optimize(pvc, torch.float16).model(sf.Points(points.coord.double(), points.feat))
 
     with torch.autocast("cpu", torch.bfloat16):
         APCFClassifier(3, 5, width=0.25, samples=(16 * scale, 8, 1), neighbors=(16, 64, 16))(

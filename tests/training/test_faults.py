@@ -79,7 +79,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda loss: loss * torch.nan, r"the loss is nan at step 6, on training samples 20 to 23 \(generated_\d"),
+        (lambda loss: loss * torch.nan, r"the loss is nan at step 6, on training samples 20 to 23 \(room generated_\d"),
         (lambda loss: loss + (0 * loss).sqrt(), "the weights are not finite after step 6"),
     ],
     ids=["loss", "gradient"],
@@ -136,7 +136,7 @@ def test_two_ranks_and_an_empty_batch(tmp_path):
 )
 def test_the_launcher_sets_the_devices_and_nodes(monkeypatch, environment, expected):
     monkeypatch.setattr(os, "environ", {"SLURM_NTASKS_PER_NODE": "4", **environment})
-    assert (run._launched().get("devices"), run._launched().get("num_nodes")) == expected
+    assert (run._launcher_options().get("devices"), run._launcher_options().get("num_nodes")) == expected
 
 
 @pytest.mark.parametrize("name", ["SparseFuseNet", "APCFSegmenter", "PVCClassifier"])

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sparsefuse.data import Shapes
-from sparsefuse.inference.tasks.base import Task
+from sparsefuse.inference.tasks.base import ScanToLabel, Task
 from sparsefuse.inference.tasks.segmentation import SemanticSegmentation
 from sparsefuse.inference.tasks.shapes import PartSegmentation, ShapeClassification
 from sparsefuse.models import Capabilities
 from sparsefuse.registry import build, resolve
 
-__all__ = ["PartSegmentation", "SemanticSegmentation", "ShapeClassification", "Task", "build_task"]
+__all__ = ["PartSegmentation", "ScanToLabel", "SemanticSegmentation", "ShapeClassification", "Task", "build_task"]
 
 
 def build_task(config: Mapping[str, Any], classes: Sequence[str], model: Any) -> Task:

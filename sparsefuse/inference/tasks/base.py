@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,14 @@ from sparsefuse.models import Capabilities
 from sparsefuse.ops.ranks import is_distributed, sum_over_ranks
 from sparsefuse.registry import build
 from sparsefuse.validation import check_arguments
+
+
+class ScanToLabel(NamedTuple):
+    chunks: Iterable[Cloud]  # its points that have coordinates, with `index` as their rows in the scan
+    source: str  # names it in errors
+    scratch: Path  # a folder that lasts until the work is done
+    memory: float  # the GB that its points may take
+    advance: Progress
 
 
 class Task(ABC):
@@ -72,12 +80,16 @@ class Task(ABC):
         data.select_inputs(self.preprocess.inputs)
         for split in splits:
             self.clouds[split] = self.read_split(split)
+            if len(self.clouds[split]) == 0:
+                raise InputError(f"{type(data).__name__} has no {self.unit} in its {split} split")
             self.statistics[split] = measure(
                 self.clouds[split], self.preprocess, len(self.classes), partial(self.name_of, split=split)
             )
             if "train" in splits and not self.statistics[split].class_counts.any():
                 name = "training" if split == "train" else "held-out"
                 raise InputError(f"no point of the {name} data has a label that is not ignored")
+            # One sample shows what no feature has declared: an input that the data lacks, or a wrong width.
+            self.preprocess.to_points([self.preprocess.random_sample(self.clouds[split][0], np.random.default_rng(0))])
 
     @abstractmethod
     def read_split(self, split: Split) -> Sequence[Cloud]: ...
@@ -97,16 +109,8 @@ class Task(ABC):
         return Predictor(optimize(model, dtype), self.preprocess, self.evaluation, self.augment, device)
 
     @abstractmethod
-    def predict(
-        self,
-        predictor: Predictor,
-        chunks: Iterable[Cloud],
-        source: str,
-        scratch: Path,
-        memory: float,
-        advance: Progress,
-    ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Labels a scan within `memory` GB. Yields the `index` of some points and their probabilities [n, classes]."""
+    def predict(self, predictor: Predictor, scan: ScanToLabel) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """Labels a scan. Yields the `index` of some points and their probabilities [n, classes]."""
 
     @property
     @abstractmethod

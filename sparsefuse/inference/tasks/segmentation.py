@@ -1,20 +1,19 @@
 """Semantic segmentation: a class for each point of a scene."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from sparsefuse.data import Blocks, Cloud, Room, RoomDataset, TrainingSamples
+from sparsefuse.data import Blocks, Room, RoomDataset, TrainingSamples
 from sparsefuse.data.datasets.base import Split
 from sparsefuse.data.statistics import point_spacing
 from sparsefuse.errors import InputError
 from sparsefuse.inference.picture import MAX_POINTS, save_picture
 from sparsefuse.inference.precision import fastest_that_agrees
 from sparsefuse.inference.predictor import Predictor
-from sparsefuse.inference.sliding_window import Progress
-from sparsefuse.inference.tasks.base import Task
+from sparsefuse.inference.tasks.base import ScanToLabel, Task
 from sparsefuse.inference.tiling import plan_tiles, tile_margin, tiled_probabilities
 from sparsefuse.registry import register
 
@@ -46,25 +45,18 @@ class SemanticSegmentation(Task):
         spacings = np.array([point_spacing(self.preprocess.random_sample(room, rng).coord) for room in some])
         return float(np.nanmedian(spacings)) if np.isfinite(spacings).any() else None
 
-    def predict(
-        self,
-        predictor: Predictor,
-        chunks: Iterable[Cloud],
-        source: str,
-        scratch: Path,
-        memory: float,
-        advance: Progress,
-    ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        margin, max_points = tile_margin(self.preprocess), self.max_points(memory)
-        Room.write(scratch, source, chunks, max_cell_size=margin / 4, keep_float64=True)
-        room = Room.open(source, scratch)
+    def predict(self, predictor: Predictor, scan: ScanToLabel) -> Iterator[tuple[np.ndarray, Tensor]]:
+        margin, max_points = tile_margin(self.preprocess), self.max_points(scan.memory)
+        Room.write(scan.scratch, scan.source, scan.chunks, max_cell_size=margin / 4, keep_float64=True)
+        room = Room.open(scan.source, scan.scratch)
         tiles = plan_tiles(room, margin, max_points, min_side=margin / 4)
         if (largest := max(tile.num_points for tile in tiles)) > max_points:
             needed = 1.06 * largest / self.max_points(1)  # still enough when it is rounded down to two digits
-            raise InputError(f"the densest of the model's windows on {source} needs --memory {needed:.2g}")
-        for points, probabilities in tiled_probabilities(fastest_that_agrees(predictor, room), room, tiles, advance):
+            raise InputError(f"the densest of the model's windows on {scan.source} needs --memory {needed:.2g}")
+        predictor = fastest_that_agrees(predictor, room)
+        for points, probabilities in tiled_probabilities(predictor, room, tiles, scan.advance):
             yield points.index, probabilities
-            del points, probabilities
+            del points, probabilities  # before the next tile is loaded
 
     def max_points(self, memory: float) -> int:
         """A point costs its record twice over, its votes, and the index arithmetic of the window that it is in."""

@@ -1,8 +1,7 @@
 """Tasks on single objects: a class for each, or a part for each of its points."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import ceil
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,7 @@ from sparsefuse.data.datasets.base import Split
 from sparsefuse.data.shapes import in_unit_ball
 from sparsefuse.inference.predictor import Predictor
 from sparsefuse.inference.scores import part_iou, part_scores
-from sparsefuse.inference.sliding_window import Progress
-from sparsefuse.inference.tasks.base import Task
+from sparsefuse.inference.tasks.base import ScanToLabel, Task
 from sparsefuse.registry import lookup, register
 
 
@@ -60,16 +58,8 @@ class ShapeClassification(_ShapeTask):
 
     headline, per_cloud = "oa", True
 
-    def predict(
-        self,
-        predictor: Predictor,
-        chunks: Iterable[Cloud],
-        source: str,
-        scratch: Path,
-        memory: float,
-        advance: Progress,
-    ) -> Iterator[tuple[np.ndarray, Tensor]]:
-        yield np.array([0]), self.probabilities(predictor, {0: in_unit_ball(concatenate(list(chunks)))})
+    def predict(self, predictor: Predictor, scan: ScanToLabel) -> Iterator[tuple[np.ndarray, Tensor]]:
+        yield np.array([0]), self.probabilities(predictor, {0: in_unit_ball(concatenate(list(scan.chunks)))})
 
     def score(self, predictor: Predictor, step: int) -> None:
         shapes = self.held_out_batch(step)
@@ -84,21 +74,12 @@ class PartSegmentation(_ShapeTask):
 
     headline = "instance_miou"
 
-    def predict(
-        self,
-        predictor: Predictor,
-        chunks: Iterable[Cloud],
-        source: str,
-        scratch: Path,
-        memory: float,
-        advance: Progress,
-    ) -> Iterator[tuple[np.ndarray, Tensor]]:
+    def predict(self, predictor: Predictor, scan: ScanToLabel) -> Iterator[tuple[np.ndarray, Tensor]]:
         """The category is not given, so it is the one whose parts are likeliest."""
-        shape = in_unit_ball(concatenate(list(chunks)))
+        shape = in_unit_ball(concatenate(list(scan.chunks)))
         probabilities = self.probabilities(predictor, {0: shape})
-        dataset: Any = lookup(self.config["data"]["type"], "dataset")
-        if dataset.parts:
-            likeliest = max(dataset.parts.values(), key=lambda parts: float(probabilities[:, parts].sum()))
+        if all_parts := getattr(lookup(self.config["data"]["type"], "dataset"), "parts", None):
+            likeliest = max(all_parts.values(), key=lambda parts: float(probabilities[:, parts].sum()))
             probabilities[:, : likeliest.start] = probabilities[:, likeliest.stop :] = 0
         yield shape.index, probabilities
 
