@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -24,6 +24,8 @@ from sparsefuse.ops.cpu.threads import parallel_map
 
 _VERSION = 3  # raise it when parsing or the stored form changes
 _MAX_THREADS = 8
+_SMALL_ROOM_BYTES = 4 << 20
+_open_small_room = lru_cache(32)(Room.open)  # mapping one anew would add a tenth to the cost of a sample
 _log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -45,7 +47,7 @@ def cache_root(chosen: str | Path | None = None) -> Path:
 def cached_rooms(
     sources: Iterable[RoomSource], cache: str | Path | None = None, settings: object = None
 ) -> Sequence[Room]:
-    """Parses the sources that `cache` lacks, and returns a lazy sequence that maps a room each time it is indexed.
+    """Parses the sources that `cache` lacks, and returns a lazy sequence that maps a room when it is indexed.
 
     A source is parsed again when the path, size or time of one of its files changes, or `repr(settings)` does.
     """
@@ -66,7 +68,7 @@ def cached_shapes(
     cache: str | Path | None = None,
     settings: object = None,
 ) -> Sequence[Cloud]:
-    """Like `cached_rooms`, for a whole split of shapes. `read(file)` yields that file's shapes, each from `make_shape`."""
+    """Like `cached_rooms`, for a split of shapes. `read(file)` yields its shapes, each from `make_shape`."""
     root = cache_root(cache)
     folder = root / _entry_name("shapes", files, settings)
     if not folder.is_dir():
@@ -79,7 +81,9 @@ def cached_shapes(
                 raise InputError(f"'{files[0]}' holds no shapes" if files else "there are no files of shapes")
             describe_records(staged, records.dtype)
             np.save(staged / "rows.npy", np.column_stack([ends[:-1], ends[1:]]))
-    return LazySequence(partial(_open_shape, folder), np.load(folder / "rows.npy"))
+    return LazySequence(
+        partial(_read_shape, folder / POINTS_FILE, open_records(folder)[0].dtype), np.load(folder / "rows.npy")
+    )
 
 
 def _store_room(root: Path, job: tuple[RoomSource, str]) -> None:
@@ -91,12 +95,15 @@ def _store_room(root: Path, job: tuple[RoomSource, str]) -> None:
 
 def _open_room(root: Path, key: tuple[str, str]) -> Room:
     name, entry = key
-    return Room.open(name, root / entry)
+    is_small = os.path.getsize(root / entry / POINTS_FILE) <= _SMALL_ROOM_BYTES
+    return (_open_small_room if is_small else Room.open)(name, root / entry)
 
 
-def _open_shape(folder: Path, rows: np.ndarray) -> Cloud:
-    records, _ = open_records(folder)
-    return Cloud.from_records(records[slice(*rows)].copy())
+def _read_shape(path: Path, dtype: np.dtype, rows: np.ndarray) -> Cloud:
+    start, stop = (rows * dtype.itemsize).tolist()
+    with open(path, "rb", buffering=0) as file:
+        file.seek(start)
+        return Cloud.from_records(np.frombuffer(file.read(stop - start), dtype))
 
 
 def _entry_name(name: str, files: Iterable[Path], settings: object) -> str:

@@ -72,7 +72,8 @@ class Room(Cloud):
     def chunks(self) -> Iterator[Cloud]:
         """All points, a part at a time."""
         for start in range(0, len(self), CHUNK_POINTS):
-            yield self.remapped().take(slice(start, start + CHUNK_POINTS))
+            room = self.remapped() if len(self) > CHUNK_POINTS else self
+            yield room.take(slice(start, start + CHUNK_POINTS))
 
     def crop(self, runs: np.ndarray) -> "Room":
         """Those runs of the cell index, given in rising order, as a room in memory with the same corner and extent."""

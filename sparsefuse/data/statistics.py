@@ -28,9 +28,8 @@ def measure(
         preprocess.check(cloud, source)
         sizes[number] = len(cloud)
         for chunk in cloud.chunks() if isinstance(cloud, Room) else [cloud]:
-            label = np.ascontiguousarray(
-                chunk.category[:1] if "category" in chunk and "label" not in chunk else chunk.label
-            )
+            is_classified = "category" in chunk and "label" not in chunk
+            label = np.ascontiguousarray(chunk.category[:1] if is_classified else chunk.label)
             check_labels(label, num_classes, source)
             class_counts += np.bincount(label + 1, minlength=num_classes + 1)[1:]
             for name, field in moments.items():

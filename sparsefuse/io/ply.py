@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import pyarrow
-import pyarrow.csv
 
 from sparsefuse.errors import InputError
 from sparsefuse.io.chunks import Columns, scan_chunks
@@ -139,6 +137,8 @@ def write(path: Path, scan: Scan, suffix: str) -> None:
     with path.open("wb") as file:
         file.write("\n".join(header).encode("utf-8", "surrogateescape") + layout.before[1])
         if layout.encoding == "ascii":
+            import pyarrow.csv  # binary files, which are the usual ones, need not wait for it to load
+
             table = pyarrow.table({name: narrowed(values, "f8") for name, values in columns.items()})
             pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False, delimiter=" "))
         else:
