@@ -5,14 +5,15 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from matplotlib import colormaps, get_data_path
+from PIL import Image, ImageDraw, ImageFont
 
 from sparsefuse.io.files import atomic
 
 MAX_POINTS = 400_000
-_PANEL = np.array([500, 680])  # pixels
+_PANEL = np.array([500, 680])  # pixels, like the next three
+_PAGE_WIDTH, _TITLE_HEIGHT, _LINE_HEIGHT = 1400, 40, 20
+_MAX_CLASSES_SHOWN = 60
 _RIGHT, _WRONG, _UNLABELLED = (0.82, 0.82, 0.82), (0.85, 0.1, 0.1), (0.0, 0.0, 0.0)
 
 
@@ -48,25 +49,52 @@ def save_picture(
     if truth is not None:
         panels["Errors, in red"] = np.where(((truth != predicted) & (truth >= 0))[rows, None], _WRONG, _RIGHT)
 
-    figure = Figure(figsize=(14, 5.2 * len(panels) / 2 + 1), layout="constrained")
-    for axes, (name, shades) in zip(figure.subplots(len(panels) // 2, 2).flat, panels.items(), strict=True):
-        axes.imshow(np.r_[shades[:, :3], [[1, 1, 1]]][pixels], interpolation="nearest")
-        axes.set_title(name)
-        axes.set_axis_off()
-    figure.suptitle(title, parse_math=False)
-    names, shades = zip(*(legend[number] for number in sorted(legend)[:60]), strict=True)
-    handles = [Patch(color=shade) for shade in shades]
-    for text in figure.legend(
-        handles, names, loc="outside lower center", ncols=min(8, len(names)), frameon=False
-    ).texts:
-        text.set_parse_math(False)
-    _save(figure, path)
+    images = {name: _as_bytes(np.r_[shades[:, :3], [[1, 1, 1]]])[pixels] for name, shades in panels.items()}
+    page = _lay_out(title, images, [legend[number] for number in sorted(legend)[:_MAX_CLASSES_SHOWN]])
+    with atomic(path) as partial:
+        page.save(partial, "png")
+
+
+def _lay_out(title: str, panels: dict[str, np.ndarray], legend: list[tuple[str, np.ndarray]]) -> Image.Image:
+    """Panels in two columns, above the legend. A Matplotlib figure would add half a second to each `predict`."""
+    font = ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 15)
+    title, legend = _one_line(title), [(_one_line(name), color) for name, color in legend]
+    row_height = _LINE_HEIGHT + int(_PANEL[0])
+    legend_top = _TITLE_HEIGHT + len(panels) // 2 * row_height + _LINE_HEIGHT
+    entry_width = min(_PAGE_WIDTH, 3 * _LINE_HEIGHT + int(max(font.getlength(name) for name, _ in legend)))
+    per_line = min(len(legend), _PAGE_WIDTH // entry_width)
+    page = Image.new("RGB", (_PAGE_WIDTH, legend_top + (len(legend) // per_line + 1) * _LINE_HEIGHT), "white")
+    draw = ImageDraw.Draw(page)
+    draw.text((_PAGE_WIDTH // 2, _TITLE_HEIGHT // 2), title, "black", font, anchor="mm")
+    for number, (name, image) in enumerate(panels.items()):
+        centre, top = _PAGE_WIDTH * (2 * (number % 2) + 1) // 4, _TITLE_HEIGHT + number // 2 * row_height
+        draw.text((centre, top + _LINE_HEIGHT // 2), name, "black", font, anchor="mm")
+        page.paste(Image.fromarray(image), (centre - image.shape[1] // 2, top + _LINE_HEIGHT))
+    for number, (name, color) in enumerate(legend):
+        line, column = divmod(number, per_line)
+        left, middle = (
+            (_PAGE_WIDTH - per_line * entry_width) // 2 + column * entry_width,
+            legend_top + line * _LINE_HEIGHT,
+        )
+        draw.rectangle((left, middle - 6, left + _LINE_HEIGHT, middle + 6), tuple(_as_bytes(color).tolist()))
+        draw.text((left + _LINE_HEIGHT + 6, middle), name, "black", font, anchor="lm")
+    return page
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _as_bytes(colors: np.ndarray) -> np.ndarray:
+    return (colors * 255).round().astype(np.uint8)
 
 
 def save_confusion(path: Path, confusion: np.ndarray, classes: Sequence[str]) -> None:
     """Counts [truth, prediction], with each row as shares. Only the 60 most frequent classes that occur are drawn."""
+    from matplotlib.figure import Figure  # `predict` draws none, and need not wait for it to load
+
     seen = confusion.sum(0) + confusion.sum(1)
-    kept = np.sort(np.argsort(-seen, kind="stable")[: min(60, np.count_nonzero(seen))])
+    kept = np.sort(np.argsort(-seen, kind="stable")[: min(_MAX_CLASSES_SHOWN, np.count_nonzero(seen))])
     shares = 100 * confusion[np.ix_(kept, kept)] / np.maximum(confusion.sum(1)[kept, None], 1)
     side = 3.5 + 0.33 * len(kept)
     figure = Figure(figsize=(side, side), layout="constrained")
@@ -78,7 +106,8 @@ def save_confusion(path: Path, confusion: np.ndarray, classes: Sequence[str]) ->
     for row, column in np.argwhere(shares >= 0.5):
         share = shares[row, column]
         axes.text(column, row, f"{share:.0f}", ha="center", va="center", size=8, color="w" if share > 60 else "k")
-    _save(figure, path)
+    with atomic(path) as partial:
+        figure.savefig(partial, format="png", dpi=100)
 
 
 def _view(coord: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -96,16 +125,11 @@ def _view(coord: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _rasterize(across: np.ndarray, up: np.ndarray) -> np.ndarray:
     """The last point that covers each pixel, or -1. Matplotlib's own scatter takes seconds for this many."""
-    place, radius = np.c_[up.max() - up, across - across.min()], int(np.clip(330 / len(up) ** 0.5, 0, 4) + 0.5)
-    scale = ((_PANEL - 1 - 2 * radius) / np.maximum(place.max(0), 1e-9)).min()
-    y, x = ((place - place.max(0) / 2) * scale + (_PANEL - 1) / 2).round().astype(int).T
+    position, radius = np.c_[up.max() - up, across - across.min()], int(np.clip(330 / len(up) ** 0.5, 0, 4) + 0.5)
+    scale = ((_PANEL - 1 - 2 * radius) / np.maximum(position.max(0), 1e-9)).min()
+    y, x = ((position - position.max(0) / 2) * scale + (_PANEL - 1) / 2).round().astype(int).T
     pixels, numbers = np.full(_PANEL, -1), np.arange(len(up))
     for dy, dx in product(range(-radius, radius + 1), repeat=2):
         if dy * dy + dx * dx <= radius * radius + 1:
             np.maximum.at(pixels, (y + dy, x + dx), numbers)
     return pixels
-
-
-def _save(figure: Figure, path: Path) -> None:
-    with atomic(path) as partial:
-        figure.savefig(partial, format="png", dpi=100)

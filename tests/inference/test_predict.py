@@ -290,9 +290,9 @@ def test_fine_tuning_onto_other_classes(trained, checkpoint, tmp_path):
 
 
 def test_pictures(tmp_path):
-    tile, classes = downloads.terrain(count=20_000), [r"$\not math$", "roof"]
+    tile, classes = downloads.terrain(count=20_000), [r"$\not math$", "flat\nroof"]
     truth = np.where(np.array(tile.classification) == 6, 1, 0)
-    save_picture(tmp_path / "a.png", "$tile", tile.xyz, None, 0 * truth, classes, truth)
+    save_picture(tmp_path / "a.png", "caf\udce9\n$tile", tile.xyz, None, 0 * truth, classes, truth)
     (_, true), (predicted, errors) = (
         np.split(half, 2, axis=1) for half in np.split(imread(tmp_path / "a.png")[:1080, :, :3], 2)
     )
@@ -305,3 +305,14 @@ def test_pictures(tmp_path):
     save_confusion(tmp_path / "b.png", np.array([[9, 0], [9, 0]]), classes)
     dark = imread(tmp_path / "b.png")[..., :3].sum(2) < 0.8
     assert dark.sum(0).max() > 1.8 * dark.sum(1)[len(dark) // 4]  # one column, two cells high
+
+
+def test_a_large_room_scores_the_same_in_tiles(checkpoint, tmp_path, monkeypatch):
+    downloads.terrain(side=90, count=40_000).write(downloads.made(tmp_path / "val/large.laz"))
+    options, crops, crop = {"data.root": tmp_path, "trainer.enable_progress_bar": False}, [], sf.data.Room.crop
+    whole = run.test(checkpoint, tmp_path / "whole", options)
+    monkeypatch.setattr("sparsefuse.inference.tasks.segmentation._SCORING_MEMORY", 1e-4)
+    monkeypatch.setattr(sf.data.Room, "crop", lambda *args: crops.append(args) or crop(*args))
+    tiled = run.test(checkpoint, tmp_path / "tiled", options)
+    assert len(crops) > 4 and tiled["points"] == whole["points"]
+    assert tiled["miou"] == pytest.approx(whole["miou"], abs=1e-4)
