@@ -28,10 +28,11 @@ def check_arguments(factory: Callable[..., Any], arguments: Mapping[Any, Any], w
     takes_any_key = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     prefix, checked = f"{where}." if where else "", dict(arguments)
     for key, value in arguments.items():
-        if key in parameters:
+        if key not in parameters:
+            if not takes_any_key:
+                raise unknown("config key", key, parameters, prefix)
+        elif value is not parameters[key].default:
             checked[key] = _converted(value, parameters[key].annotation, prefix + key)
-        elif not takes_any_key:
-            raise unknown("config key", key, parameters, prefix)
     return checked
 
 
@@ -74,12 +75,12 @@ def _converted(value: Any, annotation: Any, name: str) -> Any:
 
 @cache
 def _validator(annotation: Any) -> Callable[[Any], Any]:
-    """Anything passes where a part has no annotation, or one that pydantic cannot read, such as a name in quotes."""
+    """Anything passes without an annotation, with one in quotes, or with a class that pydantic does not know."""
     from pydantic import ConfigDict, PydanticUserError, TypeAdapter
 
-    if annotation is not inspect.Parameter.empty:
+    if annotation is not inspect.Parameter.empty and not isinstance(annotation, str):
         try:
-            config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+            config = ConfigDict(coerce_numbers_to_str=True)
             adapter: TypeAdapter = TypeAdapter(annotation, config=config)
             if adapter.pydantic_complete:
                 return adapter.validate_python

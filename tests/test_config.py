@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import sparsefuse as sf
 from sparsefuse.config import as_dict, as_source, parse_options
@@ -150,6 +151,15 @@ def test_mistakes_get_one_line(overrides, message):
 def test_broken_files(tmp_path, text, message):
     with pytest.raises(sf.InputError, match=message):
         sf.load_config(write(tmp_path / "c.py", text))
+
+
+def test_a_parts_values_are_converted_to_its_annotations_where_those_can_be_read():
+    @sf.register("loss")
+    def annotated(pair: tuple[int, float], table: torch.Tensor, note: "any text", sizes: list[int] = None):  # noqa: F722, RUF013
+        return pair, table, note, sizes
+
+    spec = {"type": "annotated", "pair": [2.0, 3], "table": [1], "note": 4, "sizes": None}
+    assert repr(sf.build(spec)) == "((2, 3.0), [1], 4, None)"
 
 
 def test_a_missing_argument_is_named():
