@@ -65,7 +65,7 @@ def train(
         _check_unchanged(last, values, data, ("model", "preprocess", "optimizer"))
     module = _training_module(values, data, build(values["model"]))
     if values["init_from"] and not last:
-        fresh = read_checkpoint(values["init_from"]).initialize(module.model)
+        fresh = read_checkpoint(str(values["init_from"])).initialize(module.model)
         _log.info("Starting from %s; new weights: %s", values["init_from"], ", ".join(fresh) or "none")
     module.task.load(data, ["train", "val"])
     _fit_to_data(module, last)
