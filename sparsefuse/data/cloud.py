@@ -105,6 +105,16 @@ def field_attribute(field: str) -> str:
     return f"field:{field}" if field in (*STORED_TYPES, "to_bounds") else field
 
 
+def field_name(attribute: str) -> str:
+    """The scan's name for an attribute: the inverse of `field_attribute`."""
+    return attribute.removeprefix("field:")
+
+
+def target_labels(cloud: Cloud) -> np.ndarray:
+    """What a model should predict: a label for each point [N], or the category [1] of a shape that has none."""
+    return cloud.category[:1] if "category" in cloud and "label" not in cloud else cloud.label
+
+
 def make_cloud(
     source: str, coord: Any, color: Any = None, label: Any = None, normal: Any = None,
     fields: Mapping[str, Any] | None = None,

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from sparsefuse.data.cloud import Cloud
+from sparsefuse.data.cloud import Cloud, field_name
 from sparsefuse.ops.cpu.features import heights_above_lowest, neighbor_spread
 from sparsefuse.ops.cpu.neighbors import nearest_neighbors
 from sparsefuse.registry import register
@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     @property
     def fields(self) -> list[str]:
         """All of them, by the names that a scan has for them."""
-        return [name.removeprefix("field:") for name in (*self.required, *self.optional)]
+        return [field_name(name) for name in (*self.required, *self.optional)]
 
 
 class Declaration(NamedTuple):

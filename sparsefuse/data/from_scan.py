@@ -4,7 +4,7 @@ from math import isnan
 
 import numpy as np
 
-from sparsefuse.data.cloud import Cloud
+from sparsefuse.data.cloud import Cloud, field_name
 from sparsefuse.data.features import Inputs
 from sparsefuse.errors import InputError, unknown
 from sparsefuse.io.scan import UNITS, Scan
@@ -32,7 +32,7 @@ def _attribute(scan: Scan, name: str, source: str) -> np.ndarray | None:
         return scan.rgb
     if name == "normal":
         return None if (normals := scan.normals) is None else np.nan_to_num(normals)
-    field = name.removeprefix("field:")
+    field = field_name(name)
     values = scan.get(field)
     if values is not None and values.dtype.kind not in "fiub":
         raise InputError(f"the field '{field}' of {source} must hold numbers")
@@ -45,4 +45,4 @@ def _describe_missing(scan: Scan, name: str, source: str) -> str:
         return f"the model needs colour, and {source} has no red, green and blue fields{reason}"
     if name == "normal":
         return f"the model needs normals, and {source} has no nx, ny and nz fields"
-    return f"the model needs the field '{name.removeprefix('field:')}', which {source} does not have"
+    return f"the model needs the field '{field_name(name)}', which {source} does not have"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.data.cloud import Cloud, field_attribute
+from sparsefuse.data.cloud import Cloud, field_attribute, target_labels
 from sparsefuse.data.features import Inputs, declaration_of
 from sparsefuse.errors import InputError
 from sparsefuse.registry import lookup
@@ -72,7 +72,7 @@ class Preprocessing(ABC):
 
     def collate(self, samples: Sequence[Cloud]) -> Batch:
         """Samples without a label for each point are classified by their `category`."""
-        labels = [sample.label if "label" in sample else sample.category[:1] for sample in samples]
+        labels = [target_labels(sample) for sample in samples]
         return Batch(self.to_points(samples), torch.from_numpy(np.concatenate(labels)))
 
     def _features_of(self, sample: Cloud) -> np.ndarray:

@@ -12,6 +12,7 @@ from sparsefuse.data.cells import CellIndex, choose_cell_size, join_ranges, sort
 from sparsefuse.data.cloud import IGNORE, Cloud, concatenate, make_cloud
 from sparsefuse.data.records import POINTS_FILE, describe_records, open_records, write_records
 from sparsefuse.errors import InputError
+from sparsefuse.ops.dispatch import cdiv
 
 MAX_ROOM_EXTENT = 1000.0  # metres. Up to this, float32 coordinates are finer than a tenth of a millimetre.
 MAX_EXTENT = 1e6
@@ -91,7 +92,7 @@ class Room(Cloud):
 
     def thinned(self, max_points: int) -> Cloud:
         """Every so many points, in memory."""
-        step = -(-len(self) // max_points)
+        step = cdiv(len(self), max_points)
         return concatenate([chunk.take(np.arange(0, len(chunk), step)) for chunk in self.chunks()])
 
     def remapped(self) -> "Room":

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsefuse.data.cloud import Cloud, check_labels, field_attribute
+from sparsefuse.data.cloud import Cloud, check_labels, field_attribute, target_labels
 from sparsefuse.data.preprocessing import Preprocessing
 from sparsefuse.data.room import Room
 from sparsefuse.ops.kdtree import nearest_rows
@@ -28,8 +28,7 @@ def measure(
         preprocess.check(cloud, source)
         sizes[number] = len(cloud)
         for chunk in cloud.chunks() if isinstance(cloud, Room) else [cloud]:
-            is_classified = "category" in chunk and "label" not in chunk
-            label = np.ascontiguousarray(chunk.category[:1] if is_classified else chunk.label)
+            label = np.ascontiguousarray(target_labels(chunk))
             check_labels(label, num_classes, source)
             class_counts += np.bincount(label + 1, minlength=num_classes + 1)[1:]
             for name, field in moments.items():
