@@ -1,8 +1,8 @@
 """Fixtures that choose where code runs.
 
 `device` is the CPU, and each GPU test runs on CUDA too where there is one. `path` runs each form of an op: its
-definition, its CPU kernel and its Triton kernel. Without a GPU, Triton's interpreter runs
- the GPU's kernels and padded shapes on CPU tensors.
+definition, its CPU kernel and its Triton kernel. Without a GPU, Triton's interpreter runs the GPU's kernels and padded
+shapes on CPU tensors.
 """
 
 import os

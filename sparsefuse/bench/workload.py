@@ -17,7 +17,7 @@ from sparsefuse import io
 from sparsefuse.data import S3DIS, Blocks, GeneratedRooms, Room
 from sparsefuse.data.statistics import point_spacing
 from sparsefuse.errors import InputError
-from sparsefuse.ops.dispatch import has_fast_bfloat16
+from sparsefuse.ops.dispatch import cdiv, has_fast_bfloat16
 from sparsefuse.structures import Points
 from sparsefuse.validation import PositiveInt, validated
 
@@ -81,7 +81,7 @@ class Workload:
 
     def floor_plan(self, least: int, number: int) -> np.ndarray:
         """Rooms side by side until they hold `least` points, float32 [N, 3]."""
-        rooms = self._some(-(-least // min(map(len, self.rooms))), number)
+        rooms = self._some(cdiv(least, min(map(len, self.rooms))), number)
         rooms = rooms[: 1 + np.searchsorted(np.cumsum([len(room) for room in rooms]), least)]
         across, pitch = int(len(rooms) ** 0.5 + 0.99), self._pitch
         return np.concatenate(

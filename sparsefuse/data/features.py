@@ -6,12 +6,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from sparsefuse.data.cloud import Cloud, field_name
+from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.features import heights_above_lowest, neighbor_spread
 from sparsefuse.ops.cpu.neighbors import nearest_neighbors
 from sparsefuse.registry import register
 from sparsefuse.validation import PositiveInt, validated
 
 Feature = TypeVar("Feature", bound=Callable[[Cloud], np.ndarray])
+_DESCRIPTIONS = {"color": "colour (red, green and blue)", "normal": "normals (nx, ny and nz)"}
 
 
 class Inputs(NamedTuple):
@@ -24,6 +26,12 @@ class Inputs(NamedTuple):
     def fields(self) -> list[str]:
         """All of them, by the names that a scan has for them."""
         return [field_name(name) for name in (*self.required, *self.optional)]
+
+
+def missing_input(name: str, source: str, reason: str = "") -> InputError:
+    """The error for data that lacks the required attribute `name`."""
+    what = _DESCRIPTIONS.get(name, f"the field '{field_name(name)}'")
+    return InputError(f"the model needs {what}, which {source} does not have{reason}")
 
 
 class Declaration(NamedTuple):

@@ -5,7 +5,7 @@ from math import isnan
 import numpy as np
 
 from sparsefuse.data.cloud import Cloud, field_name
-from sparsefuse.data.features import Inputs
+from sparsefuse.data.features import Inputs, missing_input
 from sparsefuse.errors import InputError, unknown
 from sparsefuse.io.scan import UNITS, Scan
 
@@ -22,7 +22,8 @@ def scan_to_cloud(scan: Scan, source: str, inputs: Inputs, unit: str | None) -> 
         if (values := _attribute(scan, name, source)) is not None:
             cloud[name] = values
         elif name in inputs.required:
-            raise InputError(_describe_missing(scan, name, source))
+            why_no_color = f": {scan.doubt}" if scan.doubt else "; all-zero colour counts as none"
+            raise missing_input(name, source, why_no_color if name == "color" else "")
     is_finite = np.isfinite(scan.xyz)
     return cloud if is_finite.all() else cloud.take(is_finite.all(1))
 
@@ -37,12 +38,3 @@ def _attribute(scan: Scan, name: str, source: str) -> np.ndarray | None:
     if values is not None and values.dtype.kind not in "fiub":
         raise InputError(f"the field '{field}' of {source} must hold numbers")
     return values
-
-
-def _describe_missing(scan: Scan, name: str, source: str) -> str:
-    if name == "color":
-        reason = f": {scan.doubt}" if scan.doubt else "; all-zero colour counts as none"
-        return f"the model needs colour, and {source} has no red, green and blue fields{reason}"
-    if name == "normal":
-        return f"the model needs normals, and {source} has no nx, ny and nz fields"
-    return f"the model needs the field '{field_name(name)}', which {source} does not have"

@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from sparsefuse.data.cloud import Cloud, field_attribute, target_labels
-from sparsefuse.data.features import Inputs, declaration_of
+from sparsefuse.data.features import Inputs, declaration_of, missing_input
 from sparsefuse.errors import InputError
 from sparsefuse.registry import lookup
 from sparsefuse.structures import Points
-
-_DESCRIPTIONS = {"color": "colour (red, green and blue)", "normal": "normals (nx, ny and nz)"}
 
 
 class Batch(NamedTuple):
@@ -62,8 +60,7 @@ class Preprocessing(ABC):
         """Refuses a room or a shape that lacks what the features read."""
         for name in self.inputs.required:
             if name not in cloud:
-                missing, inputs = _DESCRIPTIONS.get(name, f"field '{name}'"), ", ".join(self.features + self.fields)
-                raise InputError(f"{source} has no {missing}, which the model's input needs ({inputs})")
+                raise missing_input(name, source)
 
     def to_points(self, samples: Sequence[Cloud]) -> Points:
         coord = np.concatenate([sample.coord for sample in samples])

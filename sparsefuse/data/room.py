@@ -44,8 +44,8 @@ class Room(Cloud):
         fields: Mapping[str, Any] | None = None, limit: float = MAX_ROOM_EXTENT,
     ) -> "Room":  # fmt: skip
         """A room in memory, from the arguments of `make_cloud`. Stray points aside, it may be `limit` metres long."""
-        cloud = make_cloud(f"room {name}", coord, color, IGNORE if label is None else label, normal, fields)
-        check_metres(cloud, f"room {name}", limit)
+        label = IGNORE if label is None else label
+        cloud = make_room_cloud(f"room {name}", coord, color, label, normal, fields, limit=limit)
         dtype, cells, extent = _write_sorted(file := BytesIO(), f"room {name}", [cloud])
         return cls(name, np.frombuffer(file.getvalue(), dtype), cells, extent)
 
@@ -106,12 +106,14 @@ class Room(Cloud):
         return Room, (self.name, self.records, self.cells, self.extent)
 
 
-def check_metres(cloud: Cloud, source: str, limit: float = MAX_ROOM_EXTENT) -> None:
-    """Refuses a cloud that is longer than `limit` even without its outermost points."""
+def make_room_cloud(source: str, *arrays: Any, limit: float = MAX_ROOM_EXTENT) -> Cloud:
+    """`make_cloud`, which also refuses a cloud that is longer than `limit` even without its outermost points."""
+    cloud = make_cloud(source, *arrays)
     if len(cloud) and cloud.coord.max() - cloud.coord.min() > limit:
         length = np.ptp(np.percentile(cloud.coord, [2, 98], axis=0, method="nearest"), axis=0).max()
         if length > limit:
             raise InputError(f"{source} is over {length:.0f} long, past {limit:.0f}: is it not in metres?")
+    return cloud
 
 
 def _write_sorted(

@@ -24,7 +24,7 @@ def measure(
     sizes, class_counts = np.zeros(len(clouds), np.int64), np.zeros(num_classes, np.int64)
     moments = {name: _Moments() for name in preprocess.fields}
     for number, cloud in enumerate(clouds):
-        source = f"room {cloud.name}" if isinstance(cloud, Room) else name_of(number)
+        source = name_of(number)
         preprocess.check(cloud, source)
         sizes[number] = len(cloud)
         for chunk in cloud.chunks() if isinstance(cloud, Room) else [cloud]:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sparsefuse.models import Capabilities, Prediction
+from sparsefuse.ops.dispatch import cdiv
 from sparsefuse.structures import Points
 
 MAX_GRAPHS = 16
@@ -18,7 +19,7 @@ MAX_POINTS = 1 << 19  # above this, launch overhead no longer matters, and a gra
 def bucket(size: int) -> int:
     """Rounds `size` up to one of eight steps between powers of two, so that batches of similar size share a graph."""
     step = 1 << max(0, size.bit_length() - 4)  # only the four leading bits are kept
-    return (size + step - 1) // step * step
+    return cdiv(size, step) * step
 
 
 @cache

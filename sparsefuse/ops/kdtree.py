@@ -6,6 +6,8 @@ import numpy as np
 import torch  # noqa: F401
 from pykdtree.kdtree import KDTree
 
+from sparsefuse.ops.dispatch import cdiv
+
 _CHUNK = 1 << 22  # the number of distances that one query to the tree returns
 
 
@@ -21,7 +23,7 @@ def gaussian_density(points: np.ndarray, radius: float, variance: float) -> np.n
     # The tree needs a neighbour count, so points with k neighbours inside the radius are queried again with more.
     while len(pending):
         k, saturated = min(k, len(points)), []
-        num_chunks = (len(pending) * k + _CHUNK - 1) // _CHUNK
+        num_chunks = cdiv(len(pending) * k, _CHUNK)
         for rows in np.array_split(pending, num_chunks):
             distance_sq = tree.query(points[rows], k, distance_upper_bound=radius, sqr_dists=True)[0].reshape(-1, k)
             density[rows] = np.exp(distance_sq * (-0.5 / variance)).sum(1)

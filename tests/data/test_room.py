@@ -89,7 +89,7 @@ def test_arrays_that_make_no_room_are_refused(changes, message):
 def test_a_label_past_the_classes_is_refused_with_its_room():
     rooms = [Room.from_arrays(name, COORD, None, label) for name, label in (("good", 2), ("bad", 3))]
     with pytest.raises(sf.InputError, match="room bad has the label 3, outside 0-2"):
-        measure(rooms, Blocks(features=["position"]), 3, str)
+        measure(rooms, Blocks(features=["position"]), 3, lambda number: f"room {rooms[number].name}")
 
 
 def test_a_fields_scale_is_measured_over_all_rooms_and_chunks(tmp_path, monkeypatch):

@@ -175,7 +175,7 @@ def test_every_model_predicts_and_asks_for_its_colour(config, tmp_path):
     run.train(config, tmp_path / "run", overrides=changes | narrow)
     labeller = sf.Labeller(tmp_path / "run/last.ckpt")
     assert labeller(tmp_path / "Area_5_office_1.npy").prediction.shape == (150,)
-    with pytest.raises(sf.InputError, match="needs colour, and the scan has no red, green and blue"):
+    with pytest.raises(sf.InputError, match=r"needs colour \(red, green and blue\), which the scan does not have"):
         labeller(np.random.default_rng(0).random((9, 3)), np.zeros((9, 3)))
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sparsefuse.data.cloud import IGNORE, Cloud, check_labels, make_cloud
-from sparsefuse.data.room import check_metres
+from sparsefuse.data.cloud import IGNORE, Cloud, check_labels
+from sparsefuse.data.room import make_room_cloud
 from sparsefuse.errors import InputError
 
 
@@ -13,9 +13,7 @@ def read_pointnet(num_classes: int, file: Path) -> Cloud:
     """PointNet's layout: `Area_N_room.npy`, [N, 7] as x y z r g b label."""
     table = _read_array(file, 7)
     check_labels(table[:, 6], num_classes, f"'{file}'")
-    cloud = make_cloud(f"'{file}'", table[:, :3], table[:, 3:6], table[:, 6])
-    check_metres(cloud, f"'{file}'")
-    return cloud
+    return make_room_cloud(f"'{file}'", table[:, :3], table[:, 3:6], table[:, 6])
 
 
 def read_pointcept(num_classes: int, coord_file: Path, color_file: Path, *others: Path) -> Cloud:
@@ -30,11 +28,8 @@ def read_pointcept(num_classes: int, coord_file: Path, color_file: Path, *others
     if label_file:
         check_labels(arrays[label_file], num_classes, f"'{label_file}'")
     label = arrays[label_file][:, 0] if label_file else IGNORE
-    cloud = make_cloud(
-        source, arrays[coord_file], arrays[color_file], label, arrays[normal_file] if normal_file else None
-    )
-    check_metres(cloud, source)
-    return cloud
+    normal = arrays[normal_file] if normal_file else None
+    return make_room_cloud(source, arrays[coord_file], arrays[color_file], label, normal)
 
 
 def _read_array(file: Path, width: int) -> np.ndarray:

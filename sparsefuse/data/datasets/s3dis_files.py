@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sparsefuse.data.cloud import Cloud, check_points, make_cloud
-from sparsefuse.data.room import check_metres
+from sparsefuse.data.cloud import Cloud, check_points
+from sparsefuse.data.room import make_room_cloud
 from sparsefuse.errors import InputError
 
 CLASSES = (
@@ -40,9 +40,7 @@ def read_annotations(room: Path, *files: Path) -> Cloud:
     tables = [_join_copies(copies) for copies in objects.values()]
     labels = np.repeat([_LABELS[kind] for kind, _ in objects], [len(table) for table in tables])
     table = np.concatenate(tables)
-    cloud = make_cloud(f"room '{room}'", table[:, :3], table[:, 3:], labels)
-    check_metres(cloud, f"room '{room}'")
-    return cloud
+    return make_room_cloud(f"room '{room}'", table[:, :3], table[:, 3:], labels)
 
 
 def _join_copies(copies: list[np.ndarray]) -> np.ndarray:

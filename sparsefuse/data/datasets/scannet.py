@@ -9,11 +9,11 @@ import numpy as np
 
 from sparsefuse import io
 from sparsefuse.data.cache import RoomSource, cache_root, cached_rooms
-from sparsefuse.data.cloud import IGNORE, Cloud, make_cloud
+from sparsefuse.data.cloud import IGNORE, Cloud
 from sparsefuse.data.datasets.base import RoomDataset, Split, official_coverage
 from sparsefuse.data.datasets.folders import entries_by_name, list_folder, locate, read_names
 from sparsefuse.data.datasets.numpy_files import read_pointcept
-from sparsefuse.data.room import Room, check_metres
+from sparsefuse.data.room import Room, make_room_cloud
 from sparsefuse.errors import InputError, unknown
 from sparsefuse.io.files import atomic
 from sparsefuse.registry import register
@@ -122,6 +122,4 @@ def _read_meshes(mesh_file: Path, label_file: Path | None = None) -> Cloud:
         if ids is None or len(ids) != len(mesh):
             raise InputError(f"'{label_file}' must have a `label` for each of the mesh's {len(mesh):,} vertices")
         label = np.select([ids == nyu40_id for nyu40_id in NYU40_IDS.values()], range(len(NYU40_IDS)), IGNORE)
-    cloud = make_cloud(f"'{mesh_file}'", mesh.xyz, mesh.rgb, label, mesh.normals)
-    check_metres(cloud, f"'{mesh_file}'")
-    return cloud
+    return make_room_cloud(f"'{mesh_file}'", mesh.xyz, mesh.rgb, label, mesh.normals)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsefuse.config import EvaluationSettings
-from sparsefuse.data import Blocks, Cloud, ShapeDataset, Shapes, TrainingSamples
+from sparsefuse.data import Blocks, Cloud, Room, ShapeDataset, Shapes, TrainingSamples
 from sparsefuse.data.datasets.base import Split
 from sparsefuse.data.statistics import Statistics, measure
 from sparsefuse.errors import InputError
@@ -94,9 +94,11 @@ class Task(ABC):
     @abstractmethod
     def read_split(self, split: Split) -> Sequence[Cloud]: ...
 
-    @abstractmethod
     def name_of(self, number: int, split: Split = "train") -> str:
         """Names a room or a shape in an error."""
+        if isinstance(cloud := self.clouds[split][number], Room):
+            return f"room {cloud.name}"
+        return f"shape {number} of {type(self.data).__name__}'s {split} split"
 
     def training_samples(self, seed: int) -> TrainingSamples:
         return TrainingSamples(self.clouds["train"], self.preprocess, self.augment, seed)

@@ -31,9 +31,6 @@ class SemanticSegmentation(Task):
     def read_split(self, split: Split) -> Sequence[Room]:
         return self.data.rooms(split)
 
-    def name_of(self, number: int, split: Split = "train") -> str:
-        return f"room {self.clouds[split][number].name}"
-
     def training_samples(self, seed: int) -> TrainingSamples:
         return TrainingSamples(
             self.clouds["train"], self.preprocess, self.augment, seed, self.statistics["train"].sizes

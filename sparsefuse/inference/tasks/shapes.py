@@ -25,9 +25,6 @@ class _ShapeTask(Task):
     def read_split(self, split: Split) -> Sequence[Cloud]:
         return self.data.shapes(split)
 
-    def name_of(self, number: int, split: Split = "train") -> str:
-        return f"shape {number} of {type(self.data).__name__}'s {split} split"
-
     @property
     def num_steps(self) -> int:
         return ceil(len(self.clouds["val"]) / self.evaluation.batch_size)

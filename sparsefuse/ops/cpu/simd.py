@@ -15,6 +15,8 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from sparsefuse.ops.dispatch import cdiv
+
 FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 LANES = 16 if "+avx512bw" in FEATURES else 8 if "+avx2" in FEATURES else 4
 TRANSPOSE_SIZE = LANES * LANES  # elements in the square block that `transpose` works on
@@ -367,7 +369,7 @@ def store(typing, x, row, column, value):
 
 def round_up_to_lanes(size: int) -> int:
     """Rounds `size` up to a multiple of `LANES`."""
-    return -(-size // LANES) * LANES
+    return cdiv(size, LANES) * LANES
 
 
 @intrinsic
