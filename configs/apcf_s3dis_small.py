@@ -3,7 +3,7 @@
 _base_ = "apcf_s3dis.py"
 
 model = dict(width=0.5, filters=16, samples=[512, 128, 32, 16], neighbors=[16, 16, 16, 16], dropout=0.0)
-preprocess = dict(size=2.0, points=4096, features=["color", "position", "room_bounds", "local_shape"])
+preprocess = dict(size=2.0, spacing=0.04, points=4096, features=["color", "position", "storey_height", "local_shape"])
 loader = dict(batch_size=4, steps_per_epoch=100)
 loss = dict(jaccard=4.0)
 optimizer = dict(lr=6e-3, weight_decay=0.05)

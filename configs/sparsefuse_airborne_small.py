@@ -19,12 +19,28 @@ data = dict(
     classes=dict(ground=2, low_vegetation=3, medium_vegetation=4, high_vegetation=5, building=6),
     ignore=[0, 1],
 )
-preprocess = dict(type="Blocks", size=25.0, padding=0.0, points=12_000, features=["height"], fields=[])
-augment = [dict(type="RandomTurnAndFlip"), dict(type="RandomRotate"), dict(type="RandomScale")]
-loader = dict(batch_size=3, steps_per_epoch=100)
+preprocess = dict(
+    type="Blocks",
+    size=32.0,
+    height=100.0,
+    padding=0.0,
+    spacing=0.25,
+    points=100_000,
+    features=["ground_height"],
+    fields=[],
+)
+augment = [
+    dict(type="RandomTurnAndFlip"),
+    dict(type="RandomRotate"),
+    dict(type="RandomScale"),
+    dict(type="RandomThinning"),
+    dict(type="RandomTerrain"),
+    dict(type="RandomStrayPoints", distance=15.0),
+]
+loader = dict(batch_size=2, steps_per_epoch=100)
 loss = dict(type="CrossEntropy", jaccard=2.0)
 optimizer = dict(type="Muon", lr=1e-2, weight_decay=0.1)
 schedule = dict(type="WarmupCosine")
 freeze_norms = 0.3
-evaluation = dict(batch_size=4, overlap=0.2)
-trainer = dict(max_epochs=10, check_val_every_n_epoch=5)
+evaluation = dict(batch_size=3, overlap=0.15)
+trainer = dict(max_epochs=25, check_val_every_n_epoch=25)

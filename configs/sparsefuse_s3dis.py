@@ -12,13 +12,19 @@ model = dict(
 )
 data = dict(type="S3DIS", root="data/s3dis", val_areas=[5])
 preprocess = dict(
-    type="Blocks", size=12.0, padding=0.0, points=200_000, spacing=0.03, features=["color", "elevation", "room_bounds"]
+    type="Blocks", size=12.0, height=8.0, align=True, padding=0.0, spacing=0.03, points=600_000, features=["color"]
 )
 augment = [
-    dict(type="RandomCrop", least=0.4),
     dict(type="RandomTurnAndFlip"),
-    dict(type="RandomScale", low=0.9, high=1.1),
     dict(type="ColorJitter"),
+    dict(type="JoinRooms"),
+    dict(type="StackRooms"),
+    dict(type="RandomRotate", probability=0.2),
+    dict(type="RandomCrop", least=0.4, vertical=0.2),
+    dict(type="SphereCrop", points=200_000),
+    dict(type="RandomScale", low=0.9, high=1.1),
+    dict(type="RandomThinning", probability=0.3),
+    dict(type="RandomStrayPoints"),
 ]
 loader = dict(batch_size=4, steps_per_epoch=100)
 loss = dict(type="CrossEntropy", jaccard=4.0)

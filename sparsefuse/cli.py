@@ -39,6 +39,9 @@ def _parser() -> argparse.ArgumentParser:
     test.add_argument("checkpoint")
     test.add_argument("--work-dir", help="where results go (default: a new folder beside the checkpoint)")
     test.add_argument("--noise", type=float, metavar="SIGMA", help="add Gaussian noise of this deviation to each point")
+    test.add_argument(
+        "--variations", action="store_true", help="also score it turned, thinned, with stray points, joined or sloped"
+    )
     test.set_defaults(run=_test)
 
     for command in (train, test):
@@ -115,7 +118,7 @@ def _test(args: argparse.Namespace) -> None:
         from sparsefuse.training.run import test
 
     noise = {} if args.noise is None else {"evaluation.noise": args.noise}
-    test(args.checkpoint, args.work_dir, parse_options(args.cfg_options) | noise)
+    test(args.checkpoint, args.work_dir, parse_options(args.cfg_options) | noise, args.variations)
 
 
 def _predict(args: argparse.Namespace) -> None:

@@ -41,12 +41,21 @@ SECTIONS = [
         "data",
         "LabelledScans S3DIS ScanNet ModelNet40 ModelNet10 ShapeNetPart GeneratedRooms Blocks Shapes",
     ),
-    ("Features", "data.features", "color normal position elevation height room_bounds local_shape"),
+    (
+        "Features",
+        "data.features",
+        "color normal position elevation ground_height storey_height height room_bounds local_shape",
+    ),
     (
         "Augmentations",
         "data.augment",
         "RandomTurnAndFlip RandomRotate RandomScale RandomShift RandomJitter RandomDropout RandomCrop "
-        "ColorJitter Mix3D",
+        "SphereCrop ColorJitter Mix3D",
+    ),
+    (
+        "Augmentations for real scans",
+        "data.scene_augment",
+        "JoinRooms StackRooms RandomWindow RandomTerrain RandomThinning RandomStrayPoints",
     ),
     ("Losses", "training.losses", "CrossEntropy"),
     ("Optimizers and schedules", "training.optimizers", "Muon StepDecay WarmupCosine"),

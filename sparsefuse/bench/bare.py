@@ -5,6 +5,7 @@ that holds the step's batch.
 """
 
 import sys
+from itertools import chain
 from time import perf_counter
 
 import torch
@@ -18,9 +19,11 @@ from sparsefuse.training.optimizers import build_optimizer
 
 def time_steps(name: str, device: str, amp: bool) -> None:
     config = as_dict(load_config(name))
+    first_line = sys.stdin.readline()
+    config["model"]["in_channels"] = torch.load(first_line.strip())[1].shape[1]  # another version may read other inputs
     model, loss = build(config["model"]).to(device), build(config["loss"])
     optimizer = build_optimizer(config["optimizer"], model.parameters(), fused=True)
-    for line in sys.stdin:
+    for line in chain([first_line], sys.stdin):
         coord, feat, offset, label = torch.load(line.strip(), device)
         points, start = Points(coord, feat, offset), perf_counter()
         optimizer.zero_grad()

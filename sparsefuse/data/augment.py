@@ -11,7 +11,7 @@ from annotated_types import Interval
 from sparsefuse.data.cloud import Cloud
 from sparsefuse.errors import InputError
 from sparsefuse.registry import register
-from sparsefuse.validation import Fraction, FractionBelowOne, PositiveFloat, validated
+from sparsefuse.validation import Fraction, FractionBelowOne, PositiveFloat, PositiveInt, validated
 
 Augmentation = Callable[[Cloud, np.random.Generator], None]
 
@@ -45,15 +45,22 @@ class RandomTurnAndFlip(Symmetry):
 
 
 @register("augmentation")
+@validated
 @dataclass(frozen=True)
 class RandomRotate(Symmetry):
-    """A turn about the vertical of up to `degrees` either way."""
+    """A turn about the vertical of up to `degrees` either way, for the share `probability` of the samples."""
 
     degrees: float = 180.0
+    probability: Fraction = 1.0
 
     def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
-        angle = np.radians(rng.uniform(-self.degrees, self.degrees))
-        sample.transform(np.array([[np.cos(angle), -np.sin(angle), 0], [np.sin(angle), np.cos(angle), 0], [0, 0, 1]]))
+        if self.probability == 1 or rng.random() < self.probability:
+            sample.transform(rotation(np.radians(rng.uniform(-self.degrees, self.degrees))))
+
+
+def rotation(angle: float) -> np.ndarray:
+    """The matrix [3, 3] of a turn about the vertical, by `angle` radians."""
+    return np.array([[np.cos(angle), -np.sin(angle), 0], [np.sin(angle), np.cos(angle), 0], [0, 0, 1]])
 
 
 @register("augmentation")
@@ -113,18 +120,36 @@ class RandomDropout:
 @validated
 @dataclass(frozen=True)
 class RandomCrop:
-    """Keeps a random stretch of x and of y, each with from `least` to all of the points. It varies the context."""
+    """Keeps a random stretch of x and of y, each with from `least` to all of the points. It varies the context.
+
+    The share `vertical` of the samples is also cut along z, as the windows of a tall scan are.
+    """
 
     least: Annotated[float, Interval(gt=0, le=1)] = 0.5
+    vertical: Fraction = 0.0
 
     def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
         rows = np.arange(len(sample))
-        for axis in rng.permutation(2):
+        for axis in rng.permutation(3 if self.vertical and rng.random() < self.vertical else 2):
             share, along = rng.uniform(self.least, 1), sample.coord[rows, axis]
             start = np.clip(rng.uniform(-share, 1), 0, 1 - share)  # often against one end, which keeps a wall
             low, high = np.quantile(along, [start, min(1, start + share)], method="nearest")
             rows = rows[(along >= low) & (along <= high)]
         sample.keep(rows)
+
+
+@register("augmentation")
+@validated
+@dataclass(frozen=True)
+class SphereCrop:
+    """Keeps the `points` points nearest to a random one. That bounds a step's cost, and leaves the density as it is."""
+
+    points: PositiveInt = 100_000
+
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
+        if len(sample) > self.points:
+            offsets = sample.coord - sample.coord[rng.integers(len(sample))]
+            sample.keep(np.sort(np.einsum("nc,nc->n", offsets, offsets).argpartition(self.points)[: self.points]))
 
 
 @register("augmentation")

@@ -22,7 +22,7 @@ from sparsefuse.data.room import Room
 from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.threads import parallel_map
 
-_VERSION = 3  # raise it when parsing or the stored form changes
+_VERSION = 4  # raise it when parsing or the stored form changes
 _MAX_THREADS = 8
 _SMALL_ROOM_BYTES = 4 << 20
 _open_small_room = lru_cache(32)(Room.open)  # mapping one anew would add a tenth to the cost of a sample

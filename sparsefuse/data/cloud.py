@@ -47,7 +47,7 @@ class Cloud:
 
     def take(self, rows: Any) -> "Cloud":
         """A new cloud of those rows, given as numbers, a mask or a slice."""
-        return Cloud(**{name: values[rows] for name, values in self.attributes.items()})
+        return Cloud(**{name: take_rows(values, rows) for name, values in self.attributes.items()})
 
     def keep(self, rows: Any) -> None:
         """Removes all other rows."""
@@ -92,6 +92,12 @@ class Cloud:
 
     def __len__(self) -> int:
         return len(self.coord)
+
+
+def take_rows(values: np.ndarray, rows: Any) -> np.ndarray:
+    """`values[rows]`. For row numbers, `take` is far faster than indexing."""
+    is_numbers = isinstance(rows, np.ndarray) and rows.dtype.kind == "i" and values.flags.c_contiguous
+    return values.take(rows, axis=0) if is_numbers else values[rows]
 
 
 def concatenate(clouds: Sequence[Cloud]) -> Cloud:

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from sparsefuse.data.cloud import Cloud, field_name
+from sparsefuse.data.frames import terrain_trend, within_storey
 from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.features import heights_above_lowest, neighbor_spread
 from sparsefuse.ops.cpu.neighbors import nearest_neighbors
@@ -111,4 +112,29 @@ def height(sample: Cloud) -> np.ndarray:
     It stands in for the height above the ground, and does not change with the terrain's altitude.
     """
     above = heights_above_lowest(sample.coord, 0.5, 2048, (0, 1, 3, 9))
-    return np.concatenate([np.log(above + 0.05) / 2, np.minimum(above, 2) - 1], axis=1)
+    return _on_two_scales(above)
+
+
+@register("feature")
+@feature(width=10)
+def ground_height(sample: Cloud) -> np.ndarray:
+    """The height above five estimates of the ground, from fine to coarse, as a logarithm and capped at 2 m.
+
+    The coarsest is a smooth surface that is fitted under the sample. The others are openings of what is left over it,
+    with squares of 0.5, 1.5, 4.5 and 13.5 m. A slope changes none of them, and a low point only those of its cell.
+    """
+    levelled = sample.coord.astype(np.float32)
+    levelled[:, 2] -= terrain_trend(levelled)
+    above = heights_above_lowest(levelled, 0.5, 2048, (0, 1, 3, 9), is_opened=True)
+    return _on_two_scales(np.column_stack([above, levelled[:, 2].clip(0)]))
+
+
+@register("feature")
+@feature(width=2)
+def storey_height(sample: Cloud) -> np.ndarray:
+    """Closeness to the bottom and to the top of the point's storey, from 1 on it to -1 far off."""
+    return 2 * np.exp(-within_storey(sample.coord[:, 2])) - 1
+
+
+def _on_two_scales(heights: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.log(heights + 0.05) / 2, np.minimum(heights, 2) - 1], axis=1)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from sparsefuse.data.cloud import Cloud, field_attribute, target_labels
 from sparsefuse.data.features import Inputs, declaration_of, missing_input
+from sparsefuse.data.field_scales import MAX_DEVIATIONS
 from sparsefuse.errors import InputError
 from sparsefuse.registry import lookup
 from sparsefuse.structures import Points
@@ -77,7 +79,8 @@ class Preprocessing(ABC):
         widths = [declaration_of(function).width for function in self._functions]
         for name in self.fields:
             mean, deviation = self.scales.get(name, (0, 1))
-            parts.append(np.nan_to_num((_columns(sample[field_attribute(name)]) - mean) / deviation).clip(-8, 8))
+            standardised = (_columns(sample[field_attribute(name)]) - mean) / (deviation or inf)
+            parts.append(np.nan_to_num(standardised).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS))
             widths.append(1)
         for name, part, width in zip(self.features + self.fields, parts, widths, strict=True):
             if part.shape != (expected := (len(sample), width or part.shape[1])):

@@ -4,39 +4,39 @@ from collections.abc import Iterable, Iterator, Mapping
 from io import BytesIO
 from math import inf
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from sparsefuse.data.cells import CellIndex, choose_cell_size, join_ranges, sort_by_cell
-from sparsefuse.data.cloud import IGNORE, Cloud, concatenate, make_cloud
-from sparsefuse.data.records import POINTS_FILE, describe_records, open_records, write_records
+from sparsefuse.data.cells import CellIndex, join_ranges
+from sparsefuse.data.cloud import IGNORE, Cloud, concatenate, make_cloud, take_rows
+from sparsefuse.data.field_scales import FieldScale
+from sparsefuse.data.layout import MAX_ROOM_EXTENT, Layout, write_sorted
+from sparsefuse.data.records import POINTS_FILE, describe_records, open_records
+from sparsefuse.data.set_aside import set_aside_isolated
 from sparsefuse.errors import InputError
 from sparsefuse.ops.dispatch import cdiv
 
-MAX_ROOM_EXTENT = 1000.0  # metres. Up to this, float32 coordinates are finer than a tenth of a millimetre.
-MAX_EXTENT = 1e6
 CHUNK_POINTS = 1 << 20  # that are sorted or read at once
 
 
 class Room(Cloud):
     """A scene: a cloud that is sorted by cell, in memory or mapped from a `folder`.
 
-    `coord` counts from the scene's lowest corner, and `extent` [3] is its size. `index` is each point's row in
-    its source.
+    `coord` counts from the lowest corner of all points, and `index` is each point's row in its source. The rows in
+    `isolated` are in no window, and count for neither the `bounds` [2, 3] nor their size, `extent` [3].
     """
 
     name: str
     records: np.ndarray  # structured [N], which the attributes are views of
     cells: CellIndex
-    extent: np.ndarray
+    bounds: np.ndarray
+    scales: dict[str, FieldScale]
     folder: Path | None
 
-    def __init__(
-        self, name: str, records: np.ndarray, cells: CellIndex, extent: np.ndarray, folder: Path | None = None
-    ) -> None:
+    def __init__(self, name: str, records: np.ndarray, layout: Layout, folder: Path | None = None) -> None:
         super().__init__(**Cloud.from_records(records).attributes)
-        vars(self).update(name=name, records=records, cells=cells, extent=extent, folder=folder)
+        vars(self).update(name=name, records=records, folder=folder, **layout._asdict())
 
     @classmethod
     def from_arrays(
@@ -46,8 +46,9 @@ class Room(Cloud):
         """A room in memory, from the arguments of `make_cloud`. Stray points aside, it may be `limit` metres long."""
         label = IGNORE if label is None else label
         cloud = make_room_cloud(f"room {name}", coord, color, label, normal, fields, limit=limit)
-        dtype, cells, extent = _write_sorted(file := BytesIO(), f"room {name}", [cloud])
-        return cls(name, np.frombuffer(file.getvalue(), dtype), cells, extent)
+        dtype, layout, spacing = write_sorted(file := BytesIO(), f"room {name}", [cloud], CHUNK_POINTS)
+        records = np.frombuffer(file.getvalue(), dtype)
+        return cls(name, records, set_aside_isolated(cls(name, records, layout), spacing, CHUNK_POINTS))
 
     @staticmethod
     def write(
@@ -55,20 +56,28 @@ class Room(Cloud):
     ) -> None:
         """Stores a scene for `open`, with only one chunk in memory at a time. `source` names it in errors."""
         with (folder / POINTS_FILE).open("w+b") as file:
-            dtype, cells, extent = _write_sorted(file, source, chunks, max_cell_size, keep_float64)
-        cells.runs.tofile(folder / "cells.bin")
-        describe_records(folder, dtype, cell_size=cells.cell_size, extent=extent.tolist())
+            dtype, layout, spacing = write_sorted(file, source, chunks, CHUNK_POINTS, max_cell_size, keep_float64)
+        _describe(folder, dtype, layout)
+        _describe(folder, dtype, set_aside_isolated(Room.open(source, folder), spacing, CHUNK_POINTS))
 
     @classmethod
     def open(cls, name: str, folder: Path) -> "Room":
         records, facts = open_records(folder)
         runs = np.asarray(np.memmap(str(folder / "cells.bin"), np.int64, "r")).reshape(3, -1)
-        extent = np.array(facts["extent"], records["coord"].dtype)
-        return cls(name, records, CellIndex(facts["cell_size"], runs), extent, folder)
+        bounds = np.array(facts["bounds"], records["coord"].dtype)
+        scales = {field: FieldScale(*scale) for field, scale in facts["scales"].items()}
+        return cls(name, records, Layout(CellIndex(facts["cell_size"], runs), bounds, scales), folder)
+
+    @property
+    def extent(self) -> np.ndarray:
+        return self.bounds[1] - self.bounds[0]
+
+    @property
+    def isolated(self) -> np.ndarray:
+        return self.cells.unlisted(len(self))
 
     def take(self, rows: Any) -> Cloud:
-        is_numbers = isinstance(rows, np.ndarray) and rows.dtype.kind == "i"  # for which `take` is far faster
-        return Cloud.from_records(self.records.take(rows) if is_numbers else self.records[rows])
+        return Cloud.from_records(take_rows(self.records, rows))
 
     def chunks(self) -> Iterator[Cloud]:
         """All points, a part at a time."""
@@ -77,7 +86,7 @@ class Room(Cloud):
             yield room.take(slice(start, start + CHUNK_POINTS))
 
     def crop(self, runs: np.ndarray) -> "Room":
-        """Those runs of the cell index, given in rising order, as a room in memory with the same corner and extent."""
+        """Those runs of the cell index, given in rising order, as a room in memory with the same bounds and scales."""
         keys, starts, counts = self.cells.runs[:, runs]
         order = starts.argsort()  # the records keep their order, so each chunk of the file is read once
         new_starts = np.empty_like(starts)
@@ -86,9 +95,8 @@ class Room(Cloud):
         for chosen in np.split(order, np.flatnonzero(np.diff(starts[order] // CHUNK_POINTS)) + 1):
             rows = join_ranges(starts[chosen], counts[chosen])
             self.remapped().records.take(rows, out=records[end : (end := end + len(rows))], mode="clip")
-        return Room(
-            self.name, records, CellIndex(self.cells.cell_size, np.stack([keys, new_starts, counts])), self.extent
-        )
+        cells = CellIndex(self.cells.cell_size, np.stack([keys, new_starts, counts]))
+        return Room(self.name, records, Layout(cells, self.bounds, self.scales))
 
     def thinned(self, max_points: int) -> Cloud:
         """Every so many points, in memory."""
@@ -103,7 +111,7 @@ class Room(Cloud):
         """A loader's worker process maps the file again, and is not sent a copy of it."""
         if self.folder:
             return Room.open, (self.name, self.folder)
-        return Room, (self.name, self.records, self.cells, self.extent)
+        return Room, (self.name, self.records, Layout(self.cells, self.bounds, self.scales))
 
 
 def make_room_cloud(source: str, *arrays: Any, limit: float = MAX_ROOM_EXTENT) -> Cloud:
@@ -116,43 +124,7 @@ def make_room_cloud(source: str, *arrays: Any, limit: float = MAX_ROOM_EXTENT) -
     return cloud
 
 
-def _write_sorted(
-    file: IO[bytes], source: str, chunks: Iterable[Cloud], max_cell_size: float = inf, keep_float64: bool = False
-) -> tuple[np.dtype, CellIndex, np.ndarray]:
-    """Writes the points as they come. Once their corner is known, rewrites them in place, sorted chunk by chunk."""
-    low, high, count = np.full(3, inf), np.full(3, -inf), 0
-
-    def numbered() -> Iterator[tuple[str, Cloud]]:
-        for chunk in filter(len, chunks):
-            yield source, Cloud(**{"index": np.arange(count, count + len(chunk)), **chunk.attributes})
-
-    for records in write_records(file, numbered()):
-        low = np.minimum(low, [column.min() for column in records["coord"].T])
-        high = np.maximum(high, [column.max() for column in records["coord"].T])
-        count, unsorted_type = count + len(records), records.dtype
-    if count == 0:
-        raise InputError(f"{source} has no points")
-    extent = high - low
-    if not extent.max() <= MAX_EXTENT:
-        raise InputError(
-            f"{source} is {extent.max():.3g} m long, past {MAX_EXTENT:.0g}: it has a stray point, or is not in metres"
-        )
-
-    is_compact = extent.max() <= MAX_ROOM_EXTENT and not keep_float64
-    cell_size, all_runs = None, []
-    for start in range(0, count, CHUNK_POINTS):
-        records = np.empty(min(CHUNK_POINTS, count - start), unsorted_type)
-        file.seek(start * records.itemsize)
-        file.readinto(records.view(np.uint8).data)  # type: ignore[attr-defined]
-        for axis in range(3):
-            records["coord"][:, axis] -= low[axis]
-        if is_compact:
-            records = Cloud.from_records(records).to_records(coord="<f4")
-        cell_size = cell_size or min(max_cell_size, choose_cell_size(records["coord"]))
-        order, runs = sort_by_cell(records["coord"], cell_size)
-        file.seek(start * records.itemsize)
-        file.write(records.take(order).view(np.uint8).data)
-        all_runs.append(runs + np.array([[0], [start], [0]]))
-    file.truncate()
-    assert cell_size is not None
-    return records.dtype, CellIndex.from_runs(cell_size, np.hstack(all_runs)), extent.astype(records["coord"].dtype)
+def _describe(folder: Path, dtype: np.dtype, layout: Layout) -> None:
+    layout.cells.runs.tofile(folder / "cells.bin")
+    facts = {"cell_size": layout.cells.cell_size, "bounds": layout.bounds.tolist(), "scales": layout.scales}
+    describe_records(folder, dtype, **facts)

@@ -1,11 +1,13 @@
 """Data set statistics: what is counted and measured in one pass over a split."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from sparsefuse.data.cloud import Cloud, check_labels, field_attribute, target_labels
+from sparsefuse.data.cloud import Cloud, check_labels, field_name, target_labels
+from sparsefuse.data.field_scales import training_scale
 from sparsefuse.data.preprocessing import Preprocessing
 from sparsefuse.data.room import Room
 from sparsefuse.ops.kdtree import nearest_rows
@@ -22,7 +24,7 @@ def measure(
 ) -> Statistics:
     """Also refuses a cloud that lacks one of the model's inputs, or has a label out of range."""
     sizes, class_counts = np.zeros(len(clouds), np.int64), np.zeros(num_classes, np.int64)
-    moments = {name: _Moments() for name in preprocess.fields}
+    room_scales = defaultdict(list)
     for number, cloud in enumerate(clouds):
         source = name_of(number)
         preprocess.check(cloud, source)
@@ -31,9 +33,11 @@ def measure(
             label = np.ascontiguousarray(target_labels(chunk))
             check_labels(label, num_classes, source)
             class_counts += np.bincount(label + 1, minlength=num_classes + 1)[1:]
-            for name, field in moments.items():
-                field.add(chunk[field_attribute(name)])
-    return Statistics(sizes, class_counts, {name: field.mean_and_deviation() for name, field in moments.items()})
+        for name, scale in cloud.scales.items() if isinstance(cloud, Room) else ():
+            if name in preprocess.inputs.required:
+                room_scales[name].append(scale)
+    scales = {field_name(name): list(training_scale(name, own)[:2]) for name, own in room_scales.items()}
+    return Statistics(sizes, class_counts, scales)
 
 
 def point_spacing(coord: np.ndarray) -> float:
@@ -43,21 +47,3 @@ def point_spacing(coord: np.ndarray) -> float:
         return float("nan")
     queries = coord[:: max(1, len(coord) // 2000)]
     return float(np.median(np.linalg.norm(coord[nearest_rows(coord, queries, 5)[:, -1]] - queries, axis=1)))
-
-
-class _Moments:
-    """Running sums of finite values. They count from the first value, so that a large mean loses no digits."""
-
-    def __init__(self) -> None:
-        self.origin, self.sums = 0.0, np.zeros(3)
-
-    def add(self, values: np.ndarray) -> None:
-        values = values[np.isfinite(values)].astype(np.float64)
-        if len(values) and not self.sums[0]:
-            self.origin = float(values[0])
-        values -= self.origin
-        self.sums += len(values), values.sum(), np.square(values).sum()
-
-    def mean_and_deviation(self) -> list[float]:
-        _, mean, mean_square = (self.sums / max(1, self.sums[0])).tolist()
-        return [self.origin + mean, max(0.0, mean_square - mean**2) ** 0.5 or 1.0]

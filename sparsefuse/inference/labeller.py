@@ -77,12 +77,13 @@ class Labeller:
     def label_chunks(
         self, chunks: Iterable[Scan], source: str, scratch: Path | None = None, advance: Progress = no_progress
     ) -> Iterator[Callable[[slice], np.ndarray]]:
-        """Gives a function from a run of rows to their `class_number`, -1 without coordinates, and `confidence`."""
+        """Gives a function from a run of rows to their `class_number`, which is -1 for none, and `confidence`."""
         with TemporaryDirectory(prefix=".sparsefuse-", dir=scratch) as folder:
             path = Path(folder, "results")
             scan = ScanToLabel(self._clouds(chunks, source, path), source, Path(folder), self.memory, advance)
             for rows, probabilities in self.task.predict(self.predictor, scan):
                 confidence, class_number = probabilities.max(1)
+                class_number[confidence == 0] = -1
                 results = np.memmap(path, _RESULT, "r+")  # mapped anew each time, so that its pages do not pile up
                 results["class_number"][rows], results["confidence"][rows] = class_number.numpy(), confidence.numpy()
                 del results, rows, probabilities
@@ -91,14 +92,14 @@ class Labeller:
 
     def _clouds(self, chunks: Iterable[Scan], source: str, results: Path) -> Iterator[Cloud]:
         """The chunks' usable points, with `index` as their rows in the scan. Each row gets a blank in `results`."""
-        num_rows, num_usable, unit_check = 0, 0, UnitCheck(source, self.checkpoint.spacing)
+        num_rows, num_usable, unit_check = 0, 0, UnitCheck(source, self.checkpoint)
         with results.open("wb") as file:
             for scan in filter(len, chunks):
                 cloud = scan_to_cloud(scan, source, self.task.preprocess.inputs, self.unit)
                 cloud["index"] += num_rows
                 num_rows, num_usable = num_rows + len(scan), num_usable + len(cloud)
                 file.write(np.array((-1, 0), _RESULT).tobytes() * len(scan))
-                if len(cloud) and not (self.unit or scan.unit):
+                if len(cloud) and self.task.is_metric and not (self.unit or scan.unit):
                     unit_check.add(cloud.coord)
                 yield cloud
         if not num_usable:

@@ -32,9 +32,10 @@ def fastest_that_agrees(predictor: Predictor, room: Room) -> Predictor:
 def labels_agree(exact: Predictor, fast: Predictor, room: Room) -> bool:
     """On the windows around a few points from across the room, with two standard errors to spare."""
     blocks, differing = cast(Blocks, exact.preprocess), []
+    point_ends = room.cells.counts.cumsum()
     for probe in range(_PROBES):
         room = room.remapped()
-        spot = room.coord[int((probe + 0.5) * len(room) / _PROBES), :2]
+        spot = room.coord[room.cells.runs[1, point_ends.searchsorted((probe + 0.5) * point_ends[-1] / _PROBES)], :2]
         window = next(blocks.sliding_windows(room, exact.settings.overlap, boxes=np.array([[spot], [spot]])))
         sample = blocks.sample(room, window)
         a, b = (predictor.probabilities([sample], room.name).numpy().argmax(1) for predictor in (exact, fast))

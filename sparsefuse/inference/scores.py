@@ -9,9 +9,13 @@ import numpy as np
 from sparsefuse.errors import InputError
 
 
-def class_scores(confusion: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
-    """Fractions from counts [truth, prediction]. A class with no true point is named and left out of the means."""
-    hits, truths, guesses = confusion.diagonal().tolist(), confusion.sum(1).tolist(), confusion.sum(0).tolist()
+def class_scores(confusion: np.ndarray, classes: Sequence[str], set_aside: np.ndarray | int = 0) -> dict[str, Any]:
+    """Fractions from counts [truth, prediction]. A class with no true point is named and left out of the means.
+
+    `set_aside` [truth] counts the points that got no prediction, which are misses.
+    """
+    hits, guesses = confusion.diagonal().tolist(), confusion.sum(0).tolist()
+    truths = (confusion.sum(1) + set_aside).tolist()
     per_class = {
         name: {"iou": hit / (truth + guess - hit), "accuracy": hit / truth, "points": truth}
         for name, hit, truth, guess in zip(classes, hits, truths, guesses, strict=True)
@@ -26,6 +30,7 @@ def class_scores(confusion: np.ndarray, classes: Sequence[str]) -> dict[str, Any
         "per_class": per_class,
         "absent_classes": [name for name in classes if name not in per_class],
         "points": sum(truths),
+        "isolated_points": int(np.sum(set_aside)),
     }
 
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from sparsefuse.data import Blocks, Room
-from sparsefuse.data.blocks import Window
+from sparsefuse.data.blocks import VERTICAL_OVERLAP, Window
 from sparsefuse.inference.predictor import Predictor
 from sparsefuse.ops.cpu.neighbors import nearest_neighbors
 from sparsefuse.ops.cpu.threads import parallel_map
-from sparsefuse.ops.cpu.windows import add_votes, local_coordinates, normalize_rows
+from sparsefuse.ops.cpu.windows import add_votes, normalize_rows
 
 Progress = Callable[[float], object]  # is told what share of the work has just been done
 
@@ -36,7 +36,8 @@ def room_probabilities(
     """Float32 [N, classes], in the room's order. With `runs` of its cell index, only their points' rows are valid.
 
     The network sees each window at the density it trained on. Every point of the window's core takes the probabilities
-    of the nearest sampled point of that core. Where cores overlap, each fades out towards its edge.
+    of the nearest sampled point of that core. Where cores overlap, each fades out towards its edge. An isolated point
+    gets zeros.
     """
     blocks, settings = cast(Blocks, predictor.preprocess), predictor.settings
     boxes = blocks.occupied_boxes(room, runs)
@@ -46,14 +47,16 @@ def room_probabilities(
         for window in blocks.sliding_windows(room, settings.overlap, vote, boxes)
     )
     batches = iter(lambda: list(islice(windows, settings.batch_size)), [])
-    half, fade = blocks.size / 2, blocks.size * settings.overlap
+    sides = np.array([blocks.size, blocks.size, blocks.height])
+    fades = sides * [settings.overlap, settings.overlap, VERTICAL_OVERLAP]
     votes, work_left = None, 1.0
     with closing(parallel_map(partial(_predict_batch, predictor, room), batches, predictor.max_threads)) as results:
         for batch in results:
             for window, probabilities, nearest in batch:
                 if votes is None:
                     votes = np.zeros((len(room), probabilities.shape[1]), np.float32)
-                add_votes(votes, room.coord, window.core, probabilities, nearest, window.centre, half, fade)
+                box = np.array([[*window.centre, window.level], sides / 2, fades])
+                add_votes(votes, room.coord, window.core, probabilities, nearest, box)
             newly_covered = sum(len(result.nearest) for result in batch) * (1 - settings.overlap) ** 2
             advance(share := min(work_left, newly_covered / len(room) / settings.votes))
             work_left -= share
@@ -82,8 +85,7 @@ def _nearest_seen(room: Room, window: Window) -> np.ndarray:
     nearest[window.place_in_core[seen]] = seen
     if len(unseen := np.flatnonzero(nearest < 0)):
         known, queries = (
-            local_coordinates(room.coord, rows, window.centre, room.extent)[0]
-            for rows in (window.rows[seen], window.core[unseen])
+            Blocks.local_coordinates(room, window, rows)[0] for rows in (window.rows[seen], window.core[unseen])
         )
         nearest[unseen] = seen[nearest_neighbors(known, queries, 1)[:, 0]]
     return nearest

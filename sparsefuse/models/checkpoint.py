@@ -15,6 +15,13 @@ FORMAT_VERSION = 1
 _KEY = "sparsefuse"
 
 
+class Spacing(NamedTuple):
+    """The distance between the points that a network trained on, in metres."""
+
+    usual: float
+    sparsest: float  # after thinning
+
+
 class Checkpoint(NamedTuple):
     """The contents of a checkpoint file, as `read_checkpoint` returns them."""
 
@@ -26,6 +33,7 @@ class Checkpoint(NamedTuple):
     label_values: list[int]  # the value that is written to an output file for each class
     ignore_value: int  # the value that is written for a point without coordinates
     spacing: float | None  # the distance between the points that the network trained on, in metres
+    sparsest_spacing: float | None  # the same in its most thinned samples
 
     def restore(self, **changes: Any) -> nn.Module:
         """Builds the model in eval mode, with `classes` and `preprocess` as attributes.
@@ -94,6 +102,7 @@ def _unpack(stored: dict[str, Any], metadata: dict[str, Any], path: str | Path) 
         label_values=metadata.get("label_values", list(range(len(classes)))),
         ignore_value=metadata.get("ignore_value", -1),
         spacing=metadata.get("spacing"),
+        sparsest_spacing=metadata.get("sparsest_spacing"),
     )
 
 

@@ -15,7 +15,7 @@ from sparsefuse.data import Batch
 from sparsefuse.errors import InputError
 from sparsefuse.inference.predictor import Predictor
 from sparsefuse.inference.tasks import Task
-from sparsefuse.models.checkpoint import describe
+from sparsefuse.models.checkpoint import Spacing, describe
 from sparsefuse.process import release_memory
 from sparsefuse.registry import build
 from sparsefuse.training.losses import Loss
@@ -29,7 +29,7 @@ class TrainingModule(LightningModule):
     """Lightning's view of a model and its task."""
 
     loss: Loss  # set for training
-    spacing: float | None = None
+    spacing: Spacing | None = None
     is_signalled = False  # this rank has had a SIGTERM
     is_stopped = False  # and all ranks have agreed that one of them has
 
@@ -152,7 +152,9 @@ class TrainingModule(LightningModule):
         if not all(value.isfinite().all() for value in checkpoint["state_dict"].values()):
             raise InputError(f"the weights are not finite after step {self.global_step}. {_ADVICE}")
         data = self.task.data
-        facts = {"miou": self.metrics.get("miou"), "score": self.score, "spacing": self.spacing}
+        facts = {"miou": self.metrics.get("miou"), "score": self.score}
+        if self.spacing:
+            facts |= {"spacing": self.spacing.usual, "sparsest_spacing": self.spacing.sparsest}
         labels = {"label_values": list(data.label_values), "ignore_value": data.ignore_value}
         checkpoint.update(describe(self.config, self.task.classes, **facts, **labels), blocks_seen=self.samples_seen)
 

@@ -40,7 +40,20 @@ def report(metrics: dict[str, Any]) -> list[Table | str]:
         lines = [f"Overall accuracy {oa}, class accuracy {macc}. {metrics['coverage']}"]
     if metrics["absent_classes"]:
         lines.append(f"Not in these {noun}, and left out of the mean: {', '.join(metrics['absent_classes'])}.")
+    if metrics["isolated_points"]:
+        lines.append(f"Isolated points, which got no label and count as errors: {metrics['isolated_points']:,}.")
     return [table, *lines]
+
+
+def variations_table(metrics: dict[str, Any]) -> Table:
+    """The scores of each variation, beside those of the data as it is."""
+    table = Table("held-out data")
+    for heading in ("mIoU %", "change", "accuracy %"):
+        table.add_column(heading, justify="right")
+    for name, row in {"as it is": metrics, **metrics["variations"]}.items():
+        change = "" if row is metrics else f"{100 * (row['miou'] - metrics['miou']):+.1f}"
+        table.add_row(name, f"{100 * row['miou']:.1f}", change, f"{100 * row['oa']:.1f}")
+    return table
 
 
 def _table(headings: list[str], rows: Mapping[str, list[float]], mean: list[float]) -> Table:

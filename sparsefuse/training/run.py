@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from rich.console import Console
 
 from sparsefuse.config import as_dict, as_literal, as_source, load_config, make_config
 from sparsefuse.data import LabelledData
+from sparsefuse.data.variations import Variation, varied_rooms
 from sparsefuse.engines import engines_of
 from sparsefuse.errors import InputError
 from sparsefuse.inference.tasks import build_task
@@ -33,7 +35,7 @@ from sparsefuse.training.class_weights import class_weights
 from sparsefuse.training.folders import claim, folder_to_resume, new_folder
 from sparsefuse.training.module import TrainingModule
 from sparsefuse.training.optimizers import run_length
-from sparsefuse.training.report import class_table, report
+from sparsefuse.training.report import class_table, report, variations_table
 from sparsefuse.validation import check_arguments
 
 _SECTIONS = ("model", "data", "preprocess", "loss", "optimizer", "schedule")
@@ -81,9 +83,15 @@ def train(
 
 
 def test(
-    checkpoint: str | Path, work_dir: str | Path | None = None, overrides: Mapping[str, Any] | None = None
+    checkpoint: str | Path,
+    work_dir: str | Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    variations: bool = False,
 ) -> dict[str, Any]:
-    """Scores a checkpoint on the held-out data, and returns what it writes to `metrics.json`."""
+    """Scores a checkpoint on the held-out data, and returns what it writes to `metrics.json`.
+
+    With `variations`, it also scores that data turned, thinned, with stray points, and joined or on slopes.
+    """
     stored = read_checkpoint(checkpoint)
     portable = {key: value for key, value in stored.config["data"].items() if key != "cache"}  # another machine's
     settings = make_config(as_literal({**stored.config, "data": portable, "trainer": {}}), overrides)
@@ -94,9 +102,12 @@ def test(
     folder = new_folder(work_dir, Path(checkpoint).with_name(f"test_{Path(checkpoint).stem}"))
     module = _training_module(values, data, stored.restore(**values["model"]))
     module.task.load(data, ["val"])
+    module.task.check_scales()
     module.task.export_to = folder
+    changes = module.task.variations() if variations else {}
     with _trainer(settings, module, folder) as trainer:
-        return _score(trainer, module, folder, {"step": stored.step, "noise": module.task.evaluation.noise})
+        metrics = _score(trainer, module, folder, {"step": stored.step, "noise": module.task.evaluation.noise})
+        return _score_variations(trainer, module, folder, metrics, changes) if changes and module.metrics else metrics
 
 
 def _training_module(config: dict[str, Any], data: LabelledData, model: torch.nn.Module) -> TrainingModule:
@@ -110,9 +121,10 @@ def _fit_to_data(module: TrainingModule, last: Checkpoint | None) -> None:
     config, task = module.config, module.task
     statistics = task.statistics["train"]
     module.spacing = task.training_spacing()
-    if task.preprocess.fields:
-        stored = last.config["preprocess"]["scales"] if last else {}
+    if statistics.scales:
+        stored = last.config["preprocess"].get("scales", {}) if last else {}
         config["preprocess"]["scales"] = task.preprocess.scales = statistics.scales | task.preprocess.scales | stored
+    task.check_scales()
     weights = class_weights(config["loss"].get("weights"), task.classes, statistics.class_counts)
     module.loss = build({**config["loss"], "weights": weights} if weights else config["loss"])
     counts = {split: measured.class_counts for split, measured in task.statistics.items()}
@@ -192,10 +204,33 @@ def _score(trainer: Trainer, module: TrainingModule, folder: Path, facts: dict[s
         trainer.validate(module, verbose=False)
     metrics = {**module.metrics, **facts}
     if trainer.is_global_zero:
-        with atomic(folder / "metrics.json") as partial:
-            partial.write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+        _write_metrics(folder, metrics)
         if module.metrics:  # unless trainer.limit_val_batches is 0
             Console(markup=False, highlight=False, soft_wrap=True).print(*report(metrics), sep="\n")
             module.task.draw(folder)
             _log.info("Wrote %s, and pictures beside it", folder / "metrics.json")
     return metrics
+
+
+def _score_variations(
+    trainer: Trainer, module: TrainingModule, folder: Path, metrics: dict[str, Any], changes: Mapping[str, Variation]
+) -> dict[str, Any]:
+    """Adds `variations` to the metrics, which are those of the data as it is."""
+    task, scores = module.task, {}
+    rooms, task.export_to = task.clouds["val"], None
+    with TemporaryDirectory(prefix=".", dir=folder) as scratch:
+        for name, variation in changes.items():
+            _log.info("Scoring the variation: %s", name)
+            task.clouds["val"] = varied_rooms(rooms, variation, Path(scratch))
+            trainer.validate(module, verbose=False)
+            scores[name] = {key: module.metrics[key] for key in ("miou", "oa")}
+    metrics = {**metrics, "variations": scores}
+    if trainer.is_global_zero:
+        _write_metrics(folder, metrics)
+        Console().print(variations_table(metrics))
+    return metrics
+
+
+def _write_metrics(folder: Path, metrics: dict[str, Any]) -> None:
+    with atomic(folder / "metrics.json") as partial:
+        partial.write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")

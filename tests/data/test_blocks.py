@@ -23,13 +23,14 @@ def test_cores_cover_every_point(x, y, count, overlap):
     room, covered = random_room([x, y, 3], count), set()
     for window in Blocks(points=50).sliding_windows(room, overlap):
         reach, is_core = abs(room.coord[:, :2] - window.centre).max(1), window.place_in_core >= 0
+        reach[room.isolated] = np.inf
         assert set(np.flatnonzero(reach < 0.999)) <= set(window.core) <= set(np.flatnonzero(reach < 1.001))
         assert (reach[window.rows] < 1.501).all()
         assert len(set(window.rows)) == len(window.rows) >= min(50, (reach < 1.499).sum())
         assert is_core.any() and is_core.tolist() == np.isin(window.rows, window.core).tolist()
         assert np.array_equal(window.core[window.place_in_core[is_core]], window.rows[is_core])
         covered.update(window.core)
-    assert len(covered) == count
+    assert len(covered) == count - len(room.isolated)
 
 
 def test_padding_is_input_but_carries_no_label():
@@ -49,13 +50,44 @@ def with_stray_point(count):
     return [Room.from_arrays("room", xyz, None, 0) for xyz in (coord, np.r_[coord, [[1e5, 1e5, 0]]])]
 
 
-def test_a_stray_point_adds_only_its_own_window(monkeypatch):
-    visited, cut = [], Blocks._cut
-    monkeypatch.setattr(Blocks, "_cut", lambda *args: visited.append(len(args[3])) or cut(*args))
-    room = with_stray_point(50_000)[1]
+def test_a_far_part_adds_only_its_own_windows(monkeypatch):
+    visited, column = [], Blocks._column
+    monkeypatch.setattr(Blocks, "_column", lambda *args: visited.append(len(args[3])) or column(*args))
+    coord = np.random.default_rng(0).random((50_000, 3)) * [10, 10, 0.01]
+    room = Room.from_arrays("room", np.r_[coord, coord[:900] / 10 + [1e5, 1e5, 0]], None, 0)
     windows = list(Blocks(features=["position"]).sliding_windows(room, 0.0))
     assert sum(len(window.core) for window in windows) >= len(room)
     assert len(visited) <= 7 * 7 + 4 and sum(visited) < 5 * len(room)
+
+
+@given(seed=st.integers(0, 99), overlap=st.sampled_from([0.0, 0.4]), tall=st.sampled_from([1, 3.001, 4, 40]))
+def test_a_tall_scene_is_cut_vertically_and_only_where_it_has_points(seed, overlap, tall):
+    coord = np.random.default_rng(seed).random((6000, 3)) * [4, 3, tall]
+    coord[:1000, 2] += 900
+    room, blocks, margins = Room.from_arrays("tower", coord, None, 0), Blocks(height=3, points=10**6), {}
+    windows = list(blocks.sliding_windows(room, overlap))
+    for window in windows:
+        assert abs(blocks.sample(room, window).coord[:, 2]).max() <= 1.501
+        for row, z in zip(window.core, room.coord[window.core, 2], strict=True):
+            margins[row] = max(margins.get(row, 0), 1.5 - abs(z - window.level))
+    assert len(windows) <= 6 * (2 * tall / 1.5 + 6) and len(margins) == len(room) - len(room.isolated)
+    z = room.coord[list(margins), 2]
+    assert (np.array(list(margins.values()))[(z > 1) & (z < tall - 1)] > 0.7).all()
+
+
+def test_training_windows_reach_every_storey():
+    coord = np.random.default_rng(0).random((9000, 3)) * [3, 3, 30]
+    room, blocks = Room.from_arrays("tower", coord, None, 0), Blocks(height=4, points=10**6)
+    windows = [blocks.random_window(room, np.random.default_rng(seed)) for seed in range(60)]
+    assert all(3.8 < np.ptp(room.coord[window.rows, 2]) <= 4.001 for window in windows)
+    assert min(window.level for window in windows) < 3 and max(window.level for window in windows) > 27
+
+
+def test_a_spacing_gives_a_dense_scan_the_sample_of_a_moderate_one():
+    blocks, rng = Blocks(size=4, padding=0, spacing=0.1, points=10**6), np.random.default_rng(0)
+    for count in (12_000, 900_000):
+        room = Room.from_arrays("floor", rng.random((count, 3)) * [4, 4, 0], None, 0)
+        assert len(blocks.random_sample(room, rng)) == pytest.approx(1600, rel=0.03)
 
 
 @pytest.mark.parametrize("spacing", [0, 0.05])
@@ -127,7 +159,7 @@ def test_a_spacing_keeps_one_point_of_each_cube():
 @pytest.mark.parametrize("spacing", [0, 0.1])
 def test_a_block_is_the_same_in_any_tile_that_holds_it(spacing):
     room, blocks = random_room([9, 7, 3], 20_000), Blocks(points=300, spacing=spacing)
-    tile = room.crop(np.flatnonzero(room.cells.cells[:, 0] * room.cells.cell_size < 5))
+    tile = room.crop(np.flatnonzero(room.cells.cells_of()[:, 0] * room.cells.cell_size < 5))
     assert len(tile) < len(room)
     boxes = np.array([[[0, 0]], [[1, 7]]])
     for whole, part in zip(*(blocks.sliding_windows(own, 0.3, 1, boxes) for own in (room, tile)), strict=True):
@@ -159,6 +191,13 @@ def test_what_is_kept_of_a_sample_stays_together(name, least):
         assert np.array_equal(sample.id, sample.label) and np.array_equal(sample.coord, whole.coord[sample.label])
         sizes.append(len(sample))
     assert least <= min(sizes) < (least + 200) / 2
+
+
+def test_a_sphere_crop_keeps_the_nearest_points_of_one():
+    whole = tilted_plane()
+    sf.data.augment.SphereCrop(30)(sample := tilted_plane(), np.random.default_rng(0))
+    nearest = np.linalg.norm(whole.coord[:, None] - whole.coord, axis=2).argsort(1)[:, :30]
+    assert sample.id.tolist() in np.sort(nearest).tolist()
 
 
 def test_mix3d_adds_a_second_sample_that_had_the_earlier_augmentations():

@@ -5,7 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import sparsefuse as sf
 from sparsefuse.data import Blocks, Cloud, Room, features
+from sparsefuse.ops.cpu.components import connected_components
+from sparsefuse.ops.cpu.features import heights_above_lowest
 from sparsefuse.ops.cpu.neighbors import nearest_neighbors
 from sparsefuse.ops.cpu.windows import add_votes, normalize_rows
 
@@ -64,9 +67,30 @@ def test_a_block_is_a_fair_draw_from_its_window(spacing):
         np.testing.assert_allclose(sample.to_bounds[:, 2], room.extent[2] - coord[block.rows, 2], atol=1e-6)
 
 
+@given(seed=seeds, size=st.integers(1, 400), side=st.sampled_from([1, 7, 40]))
+def test_opening(seed, size, side):
+    rng = np.random.default_rng(seed)
+    cells = rng.integers(-side, side, (size, 2))
+    coord = np.c_[(cells + rng.uniform(0.1, 0.9, cells.shape)) / 2, rng.normal(50, 3, size)].astype(np.float32)
+    apart, z = abs(cells[:, None] - cells).max(2), coord[:, 2]
+    for found, reach in zip(heights_above_lowest(coord, 0.5, 999, (0, 1, 3), True).T, (0, 1, 4), strict=True):
+        eroded = np.where(apart <= reach, z, np.inf).min(1)
+        np.testing.assert_allclose(found, z - np.where(apart <= reach, eroded, -np.inf).max(1), atol=1e-5)
+
+
+@given(seed=seeds, size=st.integers(1, 300))
+def test_connected_components(seed, size):
+    cells = np.unique(np.random.default_rng(seed).integers(10, size=(size, 3)), axis=0)
+    grid = sf.SparseTensor(np.zeros((len(cells), 1)), np.insert(cells, 0, 0, axis=1)).grid
+    reaches = abs(cells[:, None] - cells).max(2) <= 1
+    for _ in range(9):
+        reaches = (reaches.astype(np.float32) @ reaches.astype(np.float32)) > 0
+    assert np.array_equal(connected_components(grid.link(grid, sf.ops.Window.of(3)).down().rows), reaches.argmax(1))
+
+
 def test_votes_fade_towards_the_edge():
     coord, votes = np.array([[5, 5, 0], [6.5, 5, 0], [6.5, 3.5, 0], [7, 5, 0], [9, 9, 0]], float), np.ones((5, 2), "f4")
     probabilities, sources = np.float32([[1, 0], [0, 1]]), np.int32([0, 1, 1, 0])
-    add_votes(votes, coord, np.arange(4), probabilities, sources, np.array([5.0, 5.0]), 2.0, 1.0)
+    add_votes(votes, coord, np.arange(4), probabilities, sources, np.array([[5.0, 5, 0], [2, 2, 0], [1, 1, 0]]))
     np.testing.assert_allclose(votes - 1, [[1, 0], [0, 0.5], [0, 0.25], [1e-3, 0], [0, 0]], atol=1e-6)
     np.testing.assert_allclose(normalize_rows(votes)[:2], [[2 / 3, 1 / 3], [0.4, 0.6]], atol=1e-6)

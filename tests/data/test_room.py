@@ -34,6 +34,7 @@ def test_the_index_finds_every_point_near_a_spot(tmp_path_factory, monkeypatch, 
     centre, radius = room.coord[rng.integers(count), :2] + 0.1, side / 9 + 0.2
     found = room.cells.near(centre, radius)
     distance = abs(room.coord[:, :2] - centre).max(1)
+    distance[room.isolated] = np.inf
     assert len(set(found)) == len(found) and set(np.flatnonzero(distance <= radius)) <= set(found)
     assert (distance[found] <= radius + room.cells.cell_size + 0.01).all()
     runs = np.flatnonzero(rng.random(len(room.cells.counts)) < 0.5)

@@ -55,7 +55,7 @@ def test_hdf5_labels_count_in_the_files_own_list(tmp_path):
     ],
 )
 def test_a_config_that_needs_normals_says_so(tmp_path, config, write, changes):
-    with pytest.raises(sf.InputError, match=r"needs normals \(nx, ny and nz\), which shape 0 of"):
+    with pytest.raises(sf.InputError, match=r"needs normals \(nx, ny and nz\), which (shape|room) "):
         run.train(config, tmp_path / "run", overrides={"data.root": write(tmp_path), **changes})
     assert not (tmp_path / "run").exists()
 

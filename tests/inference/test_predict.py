@@ -115,18 +115,15 @@ def test_neither_the_place_nor_the_budget_changes_a_label(checkpoint, labeller):
         sf.Labeller(checkpoint, "cpu", memory=1e-4)(tile.xyz, intensity=tile.intensity)
 
 
-def test_a_stray_point_far_away_is_labelled_at_no_cost_and_one_past_the_limit_refused(labeller, monkeypatch):
-    tile, windows, cut = downloads.terrain(), [], sf.data.Blocks._cut
-    monkeypatch.setattr(sf.data.Blocks, "_cut", lambda *args: windows.append(args[2]) or cut(*args))
-    xyz = tile.xyz.copy()
-    labeller(xyz, intensity=tile.intensity)
-    without = len(windows)
-    xyz[0] = 9e5, 9e5, 0
-    assert (labeller(xyz, intensity=tile.intensity).prediction == tile.classification).mean() > 0.9
-    assert len(windows) - without <= 2 * without
+def test_a_stray_point_at_the_origin_changes_no_label_and_one_past_the_limit_is_refused(labeller):
+    tile = downloads.terrain(origin=(5e5, 9.4e6, 0))
+    xyz, intensity = np.r_[tile.xyz, [[0, 0, 0]]], np.r_[tile.intensity, 0]
+    labels = labeller(xyz, intensity=intensity)
+    assert np.array_equal(labels.prediction, [*labeller(tile.xyz, intensity=tile.intensity).prediction, 1])
+    assert labels.confidence[-1] == 0
     xyz[0] = 1e30
     with pytest.raises(sf.InputError, match="it has a stray point"):
-        labeller(xyz, intensity=tile.intensity)
+        labeller(xyz, intensity=intensity)
 
 
 def test_rows_without_coordinates_keep_their_place_and_get_the_ignore_label(labeller):

@@ -44,7 +44,10 @@ class RoomDataset(LabelledData):
         return f"Scored {scored} rooms."
 
     def export(self, room: Room, predicted: np.ndarray, folder: Path) -> None:
-        """Writes what a benchmark wants of a tested room, whose classes `predicted` [N] are in the source's order."""
+        """Writes what a benchmark wants of a tested room.
+
+        `predicted` [N] holds the classes in the source's order, and -1 for an isolated point.
+        """
 
 
 class ShapeDataset(LabelledData):

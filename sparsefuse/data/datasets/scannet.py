@@ -70,8 +70,9 @@ class ScanNet(RoomDataset):
 
     def export(self, room: Room, predicted: np.ndarray, folder: Path) -> None:
         """The benchmark server's form: one NYU40 id on a line for each vertex of the mesh."""
+        values = [*self.label_values, self.ignore_value]  # so that -1 picks the last
         with atomic(folder / "submission" / f"{room.name}.txt") as partial_file:
-            partial_file.write_text("".join(np.array([f"{value}\n" for value in self.label_values])[predicted]))
+            partial_file.write_text("".join(np.array([f"{value}\n" for value in values])[predicted]))
 
 
 def _scenes_in(root: Path) -> dict[str, tuple[str, Path]]:

@@ -1,5 +1,6 @@
 """What every task does."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ from sparsefuse.config import EvaluationSettings
 from sparsefuse.data import Blocks, Cloud, Room, ShapeDataset, Shapes, TrainingSamples
 from sparsefuse.data.datasets.base import Split
 from sparsefuse.data.statistics import Statistics, measure
+from sparsefuse.data.variations import Variation
 from sparsefuse.errors import InputError
 from sparsefuse.inference.optimize import optimize
 from sparsefuse.inference.picture import save_confusion
@@ -21,9 +23,12 @@ from sparsefuse.inference.predictor import Predictor
 from sparsefuse.inference.scores import class_scores
 from sparsefuse.inference.sliding_window import Progress
 from sparsefuse.models import Capabilities
+from sparsefuse.models.checkpoint import Spacing
 from sparsefuse.ops.ranks import is_distributed, sum_over_ranks
 from sparsefuse.registry import build
 from sparsefuse.validation import check_arguments
+
+_log = logging.getLogger(__name__)
 
 
 class ScanToLabel(NamedTuple):
@@ -32,6 +37,11 @@ class ScanToLabel(NamedTuple):
     scratch: Path  # a folder that lasts until the work is done
     memory: float  # the GB that its points may take
     advance: Progress
+
+
+def report_isolated(count: int, source: str) -> None:
+    if count:
+        _log.info("Isolated points in %s, which are left unlabelled: %s", source, f"{count:,}")
 
 
 class Task(ABC):
@@ -43,6 +53,7 @@ class Task(ABC):
     unit: ClassVar[str]  # what the report counts
     headline: ClassVar[str] = "miou"  # the score that chooses `best.ckpt`
     per_cloud: ClassVar[bool] = False
+    is_metric: ClassVar[bool] = True  # whether a scan's unit matters
 
     def __init__(self, config: Mapping[str, Any], classes: Sequence[str]) -> None:
         self.config, self.classes = config, list(classes)
@@ -103,16 +114,23 @@ class Task(ABC):
     def training_samples(self, seed: int) -> TrainingSamples:
         return TrainingSamples(self.clouds["train"], self.preprocess, self.augment, seed)
 
-    def training_spacing(self) -> float | None:
-        """Between the points that the network trains on, in metres, if the data has a unit."""
+    def training_spacing(self) -> Spacing | None:
+        """Between the points that the network trains on, if the data has a unit."""
         return None
+
+    def check_scales(self) -> None:  # noqa: B027
+        """Refuses loaded data whose fields are unlike those that the model trains on."""
+
+    def variations(self) -> Mapping[str, Variation]:
+        """The changes to the held-out data that `test --variations` scores, by name."""
+        raise InputError(f"--variations changes scenes, and this checkpoint's data holds {self.unit}")
 
     def predictor(self, model: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> Predictor:
         return Predictor(optimize(model, dtype), self.preprocess, self.evaluation, self.augment, device)
 
     @abstractmethod
     def predict(self, predictor: Predictor, scan: ScanToLabel) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Labels a scan. Yields the `index` of some points and their probabilities [n, classes]."""
+        """Labels a scan. Yields the `index` of some points and their probabilities [n, classes], zeros for no label."""
 
     @property
     @abstractmethod
@@ -122,7 +140,9 @@ class Task(ABC):
     def score(self, predictor: Predictor, step: int) -> None: ...
 
     def reset(self) -> None:
-        self.totals = {"confusion": np.zeros((len(self.classes),) * 2, np.int64), "scored": np.zeros(1, np.int64)}
+        size = len(self.classes)
+        shapes = {"confusion": (size, size), "set_aside": (size,), "scored": (1,)}
+        self.totals = {name: np.zeros(shape, np.int64) for name, shape in shapes.items()}
 
     def count(self, predicted: np.ndarray, truth: np.ndarray) -> None:
         """Adds to the confusion matrix. Ignored labels fall in a row of their own, which is dropped."""
@@ -135,7 +155,8 @@ class Task(ABC):
         if is_distributed():
             for name, total in self.totals.items():
                 self.totals[name] = sum_over_ranks(torch.from_numpy(total).to(device)).cpu().numpy()
-        scores = class_scores(self.totals["confusion"], self.classes) if self.data.is_labelled else {}
+        confusion, set_aside = self.totals["confusion"], self.totals["set_aside"]
+        scores = class_scores(confusion, self.classes, set_aside) if self.data.is_labelled else {}
         scored = int(self.totals["scored"][0])
         return {**scores, self.unit: scored, "coverage": self.data.coverage(scored)}
 

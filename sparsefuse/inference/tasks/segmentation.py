@@ -1,6 +1,7 @@
 """Semantic segmentation: a class for each point of a scene."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +9,16 @@ from torch import Tensor
 
 from sparsefuse.data import Blocks, Room, RoomDataset, TrainingSamples
 from sparsefuse.data.datasets.base import Split
+from sparsefuse.data.scene_augment import JoinRooms, RandomThinning, StackRooms
 from sparsefuse.data.statistics import point_spacing
+from sparsefuse.data.variations import INDOORS, OUTDOORS, Variation
 from sparsefuse.errors import InputError
 from sparsefuse.inference.picture import MAX_POINTS, save_picture
 from sparsefuse.inference.precision import fastest_that_agrees
 from sparsefuse.inference.predictor import Predictor
-from sparsefuse.inference.tasks.base import ScanToLabel, Task
-from sparsefuse.inference.tiling import plan_tiles, tile_margin, tiled_probabilities
+from sparsefuse.inference.tasks.base import ScanToLabel, Task, report_isolated
+from sparsefuse.inference.tiling import tile_margin, tiled_probabilities
+from sparsefuse.models.checkpoint import Spacing
 from sparsefuse.registry import register
 
 _SCORING_MEMORY = 2.0  # GB, which a very dense room may exceed
@@ -36,17 +40,35 @@ class SemanticSegmentation(Task):
             self.clouds["train"], self.preprocess, self.augment, seed, self.statistics["train"].sizes
         )
 
-    def training_spacing(self) -> float | None:
-        rooms, rng = self.clouds["train"], np.random.default_rng(0)
-        some = (rooms[number] for number in range(0, len(rooms), 1 + len(rooms) // 8))
-        spacings = np.array([point_spacing(self.preprocess.random_sample(room, rng).coord) for room in some])
-        return float(np.nanmedian(spacings)) if np.isfinite(spacings).any() else None
+    def training_spacing(self) -> Spacing | None:
+        samples = self.training_samples(0)
+        samples.augment = [step for step in self.augment if not isinstance(step, RandomThinning)]
+        spacings = np.array([point_spacing(samples[index].coord) for index in range(8)])
+        if not np.isfinite(spacings).any():
+            return None
+        least_share = prod(step.least for step in self.augment if isinstance(step, RandomThinning))
+        usual = float(np.nanmedian(spacings))
+        return Spacing(usual, usual / least_share**0.5)
+
+    def check_scales(self) -> None:
+        for rooms in self.clouds.values():
+            for room in rooms if self.preprocess.scales else ():
+                self.preprocess.check_scales(room, f"room {room.name}")
+
+    def variations(self) -> Mapping[str, Variation]:
+        """Those of rooms, if the training joined rooms or the classes name parts of one, and else those of terrain."""
+        if not self.data.is_labelled:
+            raise InputError("--variations compares scores, and the held-out rooms have no labels")
+        joins_rooms = any(isinstance(step, JoinRooms | StackRooms) for step in self.augment)
+        return INDOORS if joins_rooms or {"floor", "ceiling"} & set(map(str.lower, self.classes)) else OUTDOORS
 
     def predict(self, predictor: Predictor, scan: ScanToLabel) -> Iterator[tuple[np.ndarray, Tensor]]:
         margin, max_points = tile_margin(self.preprocess), self.max_points(scan.memory)
         Room.write(scan.scratch, scan.source, scan.chunks, max_cell_size=margin / 4, keep_float64=True)
         room = Room.open(scan.source, scan.scratch)
-        tiles = plan_tiles(room, margin, max_points, min_side=margin / 4)
+        self.preprocess.check_scales(room, scan.source)
+        report_isolated(len(room.isolated), scan.source)
+        tiles = room.cells.tiles(margin, max_points, min_side=margin / 4)
         if (largest := max(tile.num_points for tile in tiles)) > max_points:
             needed = 1.06 * largest / self.max_points(1)  # still enough when it is rounded down to two digits
             raise InputError(f"the densest of the model's windows on {scan.source} needs --memory {needed:.2g}")
@@ -65,16 +87,20 @@ class SemanticSegmentation(Task):
 
     def score(self, predictor: Predictor, step: int) -> None:
         room, margin = self.clouds["val"][step], tile_margin(self.preprocess)
-        tiles = plan_tiles(room, margin, self.max_points(_SCORING_MEMORY), min_side=2 * margin)
-        predicted = np.empty(len(room), np.int16)  # in the source's order
+        tiles = room.cells.tiles(margin, self.max_points(_SCORING_MEMORY), min_side=2 * margin)
+        predicted = np.full(len(room), -1, np.int16)  # in the source's order
         for points, probabilities in tiled_probabilities(predictor, room, tiles):
-            predicted[points.index] = classes = probabilities.argmax(1).numpy()
-            self.count(classes, points.label)
+            confidence, classes = (values.numpy() for values in probabilities.max(1))
+            is_labelled = confidence > 0
+            predicted[points.index[is_labelled]] = classes[is_labelled]
+            self.count(classes[is_labelled], points.label[is_labelled])
             del points, probabilities
+        self.totals["set_aside"] += np.bincount(room.label[room.isolated] + 1, minlength=len(self.classes) + 1)[1:]
         self.totals["scored"] += 1
         if step == 0:
             self._shown = room.thinned(MAX_POINTS)
             self._shown["prediction"] = predicted[self._shown.index]
+            self._shown.keep(self._shown.prediction >= 0)
         if self.export_to:
             self.data.export(room, predicted, self.export_to)
 

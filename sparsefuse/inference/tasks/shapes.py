@@ -9,17 +9,31 @@ import torch
 from torch import Tensor
 
 from sparsefuse.data import Cloud, ShapeDataset
+from sparsefuse.data.cells import plan_spacing
 from sparsefuse.data.cloud import concatenate
 from sparsefuse.data.datasets.base import Split
+from sparsefuse.data.isolated import SPACINGS_PER_CUBE, cubes_of, is_isolated
 from sparsefuse.data.shapes import in_unit_ball
 from sparsefuse.inference.predictor import Predictor
 from sparsefuse.inference.scores import part_iou, part_scores
-from sparsefuse.inference.tasks.base import ScanToLabel, Task
+from sparsefuse.inference.tasks.base import ScanToLabel, Task, report_isolated
 from sparsefuse.registry import lookup, register
 
 
+def _scanned_shape(scan: ScanToLabel) -> Cloud:
+    """The scan in the unit ball, without the isolated points that would shrink it there."""
+    cloud = concatenate(list(scan.chunks))
+    if spacing := plan_spacing(cloud.coord):
+        cubes, cube_of_point = cubes_of(cloud.coord - cloud.coord[0], SPACINGS_PER_CUBE * spacing)
+        is_out = is_isolated(cubes, len(cloud))[cube_of_point]
+        if not is_out.all():
+            report_isolated(int(is_out.sum()), scan.source)
+            cloud.keep(~is_out)
+    return in_unit_ball(cloud)
+
+
 class _ShapeTask(Task):
-    unit = "shapes"
+    unit, is_metric = "shapes", False
     data: ShapeDataset
 
     def read_split(self, split: Split) -> Sequence[Cloud]:
@@ -56,7 +70,7 @@ class ShapeClassification(_ShapeTask):
     headline, per_cloud = "oa", True
 
     def predict(self, predictor: Predictor, scan: ScanToLabel) -> Iterator[tuple[np.ndarray, Tensor]]:
-        yield np.array([0]), self.probabilities(predictor, {0: in_unit_ball(concatenate(list(scan.chunks)))})
+        yield np.array([0]), self.probabilities(predictor, {0: _scanned_shape(scan)})
 
     def score(self, predictor: Predictor, step: int) -> None:
         shapes = self.held_out_batch(step)
@@ -73,7 +87,7 @@ class PartSegmentation(_ShapeTask):
 
     def predict(self, predictor: Predictor, scan: ScanToLabel) -> Iterator[tuple[np.ndarray, Tensor]]:
         """The category is not given, so it is the one whose parts are likeliest."""
-        shape = in_unit_ball(concatenate(list(scan.chunks)))
+        shape = _scanned_shape(scan)
         probabilities = self.probabilities(predictor, {0: shape})
         if all_parts := getattr(lookup(self.config["data"]["type"], "dataset"), "parts", None):
             likeliest = max(all_parts.values(), key=lambda parts: float(probabilities[:, parts].sum()))

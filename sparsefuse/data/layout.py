@@ -1,0 +1,84 @@
+"""Sorting a scene's points by cell into a file, and what is learnt about them on the way."""
+
+from collections.abc import Iterable, Iterator
+from math import inf
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from sparsefuse.data.cells import CellIndex, choose_cell_size, plan_spacing, sort_by_cell
+from sparsefuse.data.cloud import Cloud
+from sparsefuse.data.field_scales import FieldScale, field_scales, merged_scales
+from sparsefuse.data.records import write_records
+from sparsefuse.errors import InputError
+
+MAX_ROOM_EXTENT = 1000.0  # metres. Up to this, float32 coordinates are finer than a tenth of a millimetre.
+MAX_EXTENT = 2e7  # which admits a stray point at the origin of any map projection
+
+
+class Layout(NamedTuple):
+    """What a room knows about its points."""
+
+    cells: CellIndex  # lists all but the isolated ones
+    bounds: np.ndarray  # [2, 3]: the lowest and highest coordinates, also without those
+    scales: dict[str, FieldScale]  # of its fields
+
+
+def bounds_of(coord: np.ndarray) -> np.ndarray:
+    """[N, 3] -> [2, 3]. Column by column is several times faster than along an axis."""
+    return np.array([(column.min(initial=inf), column.max(initial=-inf)) for column in coord.T]).T
+
+
+def write_sorted(
+    file: IO[bytes],
+    source: str,
+    chunks: Iterable[Cloud],
+    chunk_points: int,
+    max_cell_size: float = inf,
+    keep_float64: bool = False,
+) -> tuple[np.dtype, Layout, float]:
+    """Writes the points as they come. Once their corner is known, rewrites them in place, sorted chunk by chunk.
+
+    Returns their type, their layout with none set aside, and their spacing in plan view.
+    """
+    low, high, count, chunk_scales = np.full(3, inf), np.full(3, -inf), 0, []
+
+    def numbered() -> Iterator[tuple[str, Cloud]]:
+        for chunk in filter(len, chunks):
+            chunk_scales.append(field_scales(chunk))
+            yield source, Cloud(**{"index": np.arange(count, count + len(chunk)), **chunk.attributes})
+
+    for records in write_records(file, numbered()):
+        chunk_low, chunk_high = bounds_of(records["coord"])
+        low, high = np.minimum(low, chunk_low), np.maximum(high, chunk_high)
+        count, unsorted_type = count + len(records), records.dtype
+    if count == 0:
+        raise InputError(f"{source} has no points")
+    extent = high - low
+    if not extent.max() <= MAX_EXTENT:
+        raise InputError(
+            f"{source} is {extent.max():.3g} m long, past {MAX_EXTENT:.0g}: it has a stray point, or is not in metres"
+        )
+
+    is_compact = extent.max() <= MAX_ROOM_EXTENT and not keep_float64
+    all_runs = []
+    for start in range(0, count, chunk_points):
+        records = np.empty(min(chunk_points, count - start), unsorted_type)
+        file.seek(start * records.itemsize)
+        file.readinto(records.view(np.uint8).data)  # type: ignore[attr-defined]
+        for axis in range(3):
+            records["coord"][:, axis] -= low[axis]
+        if is_compact:
+            records = Cloud.from_records(records).to_records(coord="<f4")
+        if start == 0:
+            spacing = plan_spacing(records["coord"])
+            cell_size = min(max_cell_size, choose_cell_size(spacing))
+        order, runs = sort_by_cell(records["coord"], cell_size)
+        file.seek(start * records.itemsize)
+        file.write(records.take(order).view(np.uint8).data)
+        all_runs.append(runs + np.array([[0], [start], [0]]))
+    file.truncate()
+    cells = CellIndex.from_runs(cell_size, np.hstack(all_runs))
+    bounds = np.array([np.zeros(3), extent], records["coord"].dtype)
+    scales = {name: merged_scales([own[name] for own in chunk_scales]) for name in chunk_scales[0]}
+    return records.dtype, Layout(cells, bounds, scales), spacing
