@@ -1,7 +1,7 @@
 # Everything installs into .venv. To use the environment that is already active, pass VENV= (empty).
 PYTHON ?= python3
 VENV ?= .venv
-TORCH ?= torch==2.13.0
+TORCH ?= torch
 
 RUN = $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 installed = $(if $(VENV),$(VENV)/.$(1))

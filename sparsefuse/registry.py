@@ -3,12 +3,10 @@
 import inspect
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from sparsefuse.errors import InputError, unknown
 from sparsefuse.validation import check_arguments
-
-Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 # Each kind of part, and the module whose import registers the built-in ones.
 KINDS = {
@@ -34,7 +32,7 @@ class _Part(NamedTuple):
 _parts: dict[str, _Part] = {}
 
 
-def register(kind: str, name: str | None = None) -> Callable[[Factory], Factory]:
+def register[Factory: Callable[..., Any]](kind: str, name: str | None = None) -> Callable[[Factory], Factory]:
     """Decorator that lets configs name a class or function, by default under its own name."""
     if kind not in KINDS:
         raise unknown("kind of part", kind, KINDS)

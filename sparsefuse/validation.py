@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
-from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
+from typing import Annotated, Any, cast, get_args, get_origin
 
 from annotated_types import Ge, Gt, Interval
 
@@ -16,8 +16,6 @@ NonNegativeInt = Annotated[int, Ge(0)]
 NonNegativeFloat = Annotated[float, Ge(0)]
 Fraction = Annotated[float, Interval(ge=0, le=1)]
 FractionBelowOne = Annotated[float, Interval(ge=0, lt=1)]
-
-Checked = TypeVar("Checked", bound=Callable[..., Any])
 
 
 def check_arguments(factory: Callable[..., Any], arguments: Mapping[Any, Any], where: str) -> dict[str, Any]:
@@ -36,7 +34,7 @@ def check_arguments(factory: Callable[..., Any], arguments: Mapping[Any, Any], w
     return checked
 
 
-def validated(target: Checked) -> Checked:
+def validated[Checked: Callable[..., Any]](target: Checked) -> Checked:
     """Decorator for a function or a dataclass. Each call is held to the constraints in its `Annotated` types."""
     if inspect.isclass(target):
         target.__init__ = validated(target.__init__)  # type: ignore[method-assign]

@@ -31,9 +31,10 @@ settings.load_profile("quick")
 
 
 def require(package):
-    """Skips a test whose package is absent, except in CI, which must have them all."""
+    """Skips a test whose package is absent, except in CI, which names the only ones that may be."""
     if find_spec(package) is None:
-        (pytest.fail if os.environ.get("SPARSEFUSE_REQUIRE_ALL") else pytest.skip)(f"{package} is not installed")
+        may_be_absent = package in os.environ.get("SPARSEFUSE_REQUIRE_ALL_BUT", package).split()
+        (pytest.skip if may_be_absent else pytest.fail)(f"{package} is not installed")
 
 
 def use_backend(monkeypatch, name):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from platformdirs import user_cache_path
@@ -27,8 +27,6 @@ _MAX_THREADS = 8
 _SMALL_ROOM_BYTES = 4 << 20
 _open_small_room = lru_cache(32)(Room.open)  # mapping one anew would add a tenth to the cost of a sample
 _log = logging.getLogger(__name__)
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class RoomSource(NamedTuple):
@@ -127,7 +125,7 @@ def _staging(folder: Path) -> Iterator[Path]:
                 raise
 
 
-def _parse_all(parse: Callable[[Item], Result], items: Sequence[Item], root: Path) -> Iterator[Result]:
+def _parse_all[Item, Result](parse: Callable[[Item], Result], items: Sequence[Item], root: Path) -> Iterator[Result]:
     """On several threads, behind a progress bar. Only a few results are held at a time."""
     if items:
         _log.info("Caching %d items in %s", len(items), root)

@@ -1,7 +1,7 @@
 """Input features that `preprocess.features` can name. Each maps a sample of n points to float32 [n, width]."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from sparsefuse.ops.cpu.neighbors import nearest_neighbors
 from sparsefuse.registry import register
 from sparsefuse.validation import PositiveInt, validated
 
-Feature = TypeVar("Feature", bound=Callable[[Cloud], np.ndarray])
 _DESCRIPTIONS = {"color": "colour (red, green and blue)", "normal": "normals (nx, ny and nz)"}
 
 
@@ -41,7 +40,9 @@ class Declaration(NamedTuple):
 
 
 @validated
-def feature(width: PositiveInt, inputs: Sequence[str] = ()) -> Callable[[Feature], Feature]:
+def feature[Feature: Callable[[Cloud], np.ndarray]](
+    width: PositiveInt, inputs: Sequence[str] = ()
+) -> Callable[[Feature], Feature]:
     """Decorator that declares a feature's width, and the attributes that it reads beside `coord`.
 
     A feature is a function from a sample, which is a `Cloud` of n points, to an array [n, width]. An input other than

@@ -1,12 +1,10 @@
 """A sequence that makes each item when it is asked for."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
+from typing import Any
 
 
-class LazySequence(Sequence[Item]):
+class LazySequence[Item](Sequence[Item]):
     """Item `n` is `load(keys[n])`. It is not kept. `load` must be picklable, since loader workers get a copy."""
 
     def __init__(self, load: Callable[[Any], Item], keys: Sequence[Any]) -> None:

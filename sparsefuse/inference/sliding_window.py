@@ -1,9 +1,9 @@
 """Probabilities for every original point of a room, from a network that sees sampled windows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import batched
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -46,7 +46,7 @@ def room_probabilities(
         for vote in range(settings.votes)
         for window in blocks.sliding_windows(room, settings.overlap, vote, boxes)
     )
-    batches = iter(lambda: list(islice(windows, settings.batch_size)), [])
+    batches = batched(windows, settings.batch_size)
     sides = np.array([blocks.size, blocks.size, blocks.height])
     fades = sides * [settings.overlap, settings.overlap, VERTICAL_OVERLAP]
     votes, work_left = None, 1.0
@@ -65,7 +65,7 @@ def room_probabilities(
     return torch.from_numpy(normalize_rows(votes))
 
 
-def _predict_batch(predictor: Predictor, room: Room, batch: list[tuple[Window, int]]) -> list[_WindowResult]:
+def _predict_batch(predictor: Predictor, room: Room, batch: Sequence[tuple[Window, int]]) -> list[_WindowResult]:
     blocks = cast(Blocks, predictor.preprocess)
     samples = [
         predictor.test_time_augment(blocks.sample(room, window), vote, np.random.default_rng(window.seed))

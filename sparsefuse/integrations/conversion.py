@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import TypeVar
 
 from torch import nn
 
@@ -10,7 +9,6 @@ from sparsefuse.errors import InputError
 from sparsefuse.integrations import minkowski_layers, spconv_layers
 from sparsefuse.integrations.recipes import Recipe, Unsupported, recipe_for
 
-Network = TypeVar("Network", bound=nn.Module)
 _RECIPES = {
     "spconv": spconv_layers.RECIPES,
     "spconv_triton": spconv_layers.RECIPES,
@@ -18,7 +16,7 @@ _RECIPES = {
 }
 
 
-def convert(model: Network, leave: Collection[str] = ()) -> Network:
+def convert[Network: nn.Module](model: Network, leave: Collection[str] = ()) -> Network:
     """Makes a spconv or MinkowskiEngine `model` run on the native engine, in place, and returns it.
 
     Its layers keep their classes, and its weights keep their names and shapes. If any layer cannot be converted, the

@@ -7,7 +7,7 @@ from functools import partial
 from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow
@@ -23,8 +23,6 @@ _NULLS = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL"]
 _PADDING = re.compile(r"(?<= ) +|^ +| +$", re.MULTILINE)
 _EDGE_SPACES = re.compile(r"^ +| +$", re.MULTILINE)
 _CHARACTERS_PER_POINT = 16  # fewer than most rows have, so that a block holds no more points than were asked for
-
-Result = TypeVar("Result")
 
 
 class _TextColumnError(Exception):
@@ -90,7 +88,7 @@ def _write_chunks(path: Path, scans: Iterable[Scan], count: int | None, suffix: 
             pyarrow.csv.write_csv(table, file, options)
 
 
-def _parse(path: Path, dialect: Dialect, points: int, consume: Callable[[Iterator[Columns]], Result]) -> Result:
+def _parse[Result](path: Path, dialect: Dialect, points: int, consume: Callable[[Iterator[Columns]], Result]) -> Result:
     """`consume(blocks)`. It starts again if a column turns out to be text, so its earlier cells keep their form."""
     is_number = list(dialect.is_number)
     while True:

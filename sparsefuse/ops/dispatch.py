@@ -6,14 +6,13 @@ from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from inspect import signature
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
 
 from sparsefuse.errors import InputError
 
-Op = TypeVar("Op", bound=Callable[..., Any])
 Backend = Literal["torch", "numba", "triton"]
 
 _LIBRARY = torch.library.Library("sparsefuse", "DEF")
@@ -38,7 +37,7 @@ def has_fast_bfloat16() -> bool:
     return import_module("sparsefuse.ops.cpu.simd").HAS_BFLOAT16_DOT
 
 
-def operator(
+def operator[Op: Callable[..., Any]](
     allocate: Callable[..., Any] | None, mutates: tuple[str, ...] = (), strided: tuple[str, ...] = ()
 ) -> Callable[[Op], Op]:
     """Decorator for the plain-torch definition of an op, whose first argument decides where it runs.
@@ -103,7 +102,7 @@ def _is_differentiated(args: tuple) -> bool:
     return torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args)
 
 
-def composite(on_cpu: Callable[..., Any]) -> Callable[[Op], Op]:
+def composite[Op: Callable[..., Any]](on_cpu: Callable[..., Any]) -> Callable[[Op], Op]:
     """Decorator for an op that torch differentiates itself, and runs well on a GPU.
 
     `on_cpu` is the same op built from `@operator` functions. It runs instead when the first argument is features [N, C]

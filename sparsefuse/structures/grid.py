@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from sparsefuse.ops.keys import constant, unique_coords
 from sparsefuse.ops.voxels import Voxelization
 from sparsefuse.structures.sites import Sites
 
-Derived = TypeVar("Derived")
 SiteRule = Literal["floor", "touched"]
 
 
@@ -42,7 +41,7 @@ class Link:
             self._up = self.down().reversed(len(self.fine.coords))
         return self._up
 
-    def cached(self, build: "Callable[[Link], Derived]") -> Derived:
+    def cached[Derived](self, build: "Callable[[Link], Derived]") -> Derived:
         """Returns `build(self)`, computed once. An engine keeps its own form of the kernel map here."""
         key = build, torch.is_grad_enabled()  # what was built for inference may lack what a backward pass needs
         if key not in self._derived:

@@ -2,11 +2,8 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from sparsefuse.errors import InputError
-
-Found = TypeVar("Found")
 
 
 def read_names(file: Path) -> list[str]:
@@ -26,7 +23,7 @@ def entries_by_name(folder: Path) -> dict[str, Path]:
     return {entry.name.lower(): entry for entry in list_folder(folder)}
 
 
-def locate(root: Path, find: Callable[[Path], Found | None], name: str, download: str) -> Found:
+def locate[Found](root: Path, find: Callable[[Path], Found | None], name: str, download: str) -> Found:
     """What `find` returns in `root`, or else in the one folder there that an archive has unpacked to."""
     if found := find(root):
         return found

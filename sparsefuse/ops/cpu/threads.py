@@ -7,12 +7,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import chain, islice
-from typing import TypeVar
 
 import torch
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _TORCH = ctypes.CDLL(torch._C.__file__)  # symbols looked up through it come from the OpenMP library that torch uses
 GOMP_PARALLEL = ctypes.cast(getattr(_TORCH, "GOMP_parallel", 0), ctypes.c_void_p).value  # Windows has none
@@ -21,7 +17,9 @@ if hasattr(os, "register_at_fork"):  # OpenMP threads do not survive a fork, so 
     os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
-def parallel_map(job: Callable[[Item], Result], items: Iterable[Item], most: int) -> Generator[Result, None, None]:
+def parallel_map[Item, Result](
+    job: Callable[[Item], Result], items: Iterable[Item], most: int
+) -> Generator[Result, None, None]:
     """Like `map(job, items)`, but runs up to `most` jobs at once, each on an equal share of torch's threads.
 
     For jobs that consist of many short steps, this is faster than running them one after another on all threads.
