@@ -17,11 +17,15 @@ export MAX_JOBS=${MAX_JOBS:-$(( $(nproc) < 4 ? $(nproc) : 4 ))}
 [ $# -gt 0 ] || set -- minkowski scatter
 
 cuda=$("$python" -c 'import torch; print(torch.version.cuda or "")')
-if [ -n "$cuda" ] && nvcc --version 2>/dev/null | grep -q "release ${cuda%%.*}\."; then
-  target=cuda${TORCH_CUDA_ARCH_LIST:+-${TORCH_CUDA_ARCH_LIST//[; ]/_}}
+target=cpu
+if [ -z "$cuda" ]; then
+  :
+elif ! nvcc --version 2>/dev/null | grep -q "release ${cuda%%.*}\."; then
+  echo "No nvcc for CUDA $cuda is on PATH, so these builds will run on the CPU only." >&2
+elif [ -z "${TORCH_CUDA_ARCH_LIST:-}" ] && ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+  echo "No GPU is visible and TORCH_CUDA_ARCH_LIST is not set, so these builds will run on the CPU only." >&2
 else
-  target=cpu
-  [ -z "$cuda" ] || echo "No nvcc for CUDA $cuda is on PATH, so these builds will run on the CPU only." >&2
+  target=cuda${TORCH_CUDA_ARCH_LIST:+-${TORCH_CUDA_ARCH_LIST//[; ]/_}}
 fi
 abi=$("$python" -c 'import sysconfig, torch; print(sysconfig.get_config_var("SOABI"), torch.__version__, sep="-")')
 recipe=$(sha256sum <"$0" | cut -c1-8)  # a changed patch must not be served an old wheel

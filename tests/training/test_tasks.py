@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -34,6 +35,13 @@ def test_a_classifier_learns_and_prints_its_classes(trained, capsys):
     assert (metrics["oa"], metrics["macc"], metrics["shapes"]) == (1, 1, 6)
     main(["predict", str(root / "run/best.ckpt"), str(root / "ModelNet/chair/test"), str(root / "ModelNet/bed/test")])
     assert [line.split("\t")[1] for line in capsys.readouterr().out.splitlines()] == ["chair"] * 3 + ["bed"] * 3
+
+
+def test_a_stray_point_does_not_shrink_a_shape(trained):
+    labeller = sf.Labeller(trained[0] / "run/best.ckpt")
+    shape = np.random.default_rng(0).normal(size=(2000, 3))
+    shape /= np.linalg.norm(shape, axis=1, keepdims=True)
+    assert labeller(np.r_[shape, [[40, 0, 9]]]) == labeller(shape)
 
 
 def test_noise_lowers_the_score_the_same_at_any_batch_size(trained, tmp_path):
