@@ -17,4 +17,4 @@ augment = [
     dict(type="RandomStrayPoints"),
 ]
 optimizer = dict(lr=1.5e-2)
-trainer = dict(max_epochs=40, check_val_every_n_epoch=40)
+trainer = dict(max_epochs=28, check_val_every_n_epoch=28)

@@ -5,6 +5,8 @@ import logging
 import signal
 import sys
 from collections.abc import Sequence
+from io import TextIOWrapper
+from pathlib import Path
 
 from sparsefuse.errors import InputError
 from sparsefuse.process import starting_up
@@ -12,6 +14,8 @@ from sparsefuse.process import starting_up
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
     log = logging.getLogger("sparsefuse")
     log.setLevel(logging.INFO)
     handler = logging.StreamHandler()
@@ -59,11 +63,23 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("scans", nargs="+", metavar="SCAN", help="files, or folders of them")
     predict.add_argument("-o", "--out", help="a file if it ends in a scan's suffix, and otherwise a folder")
     predict.add_argument("--format", metavar="SUFFIX", help="for a folder: laz, ply and so on (default: each input's)")
-    predict.add_argument("--unit", help="of scans that state none: m, cm, mm, km, ft, us-ft or in (default: m)")
+    predict.add_argument(
+        "--unit",
+        help="of scans that state none: m, cm, mm, km, ft, us-ft, in or deg; m,ft has heights in feet (default: m)",
+    )
     predict.add_argument("--votes", type=int, help="passes over each block, with other samples and turns")
     predict.add_argument("--overlap", type=float, help="of neighbouring blocks, from 0 to 0.9")
     predict.add_argument("--memory", type=float, default=2.0, metavar="GB", help="for points (default: %(default)s)")
-    predict.add_argument("--class-map", nargs="+", default=[], metavar="CLASS=CODE", help="also set `classification`")
+    predict.add_argument("--classify", action="store_true", help="also set `classification`, in the model's own codes")
+    predict.add_argument("--class-map", nargs="+", default=[], metavar="CLASS=CODE", help="the same, in these codes")
+    predict.add_argument(
+        "--keep", nargs="+", type=int, metavar="CODE", default=[], help="codes that stay, although the model knows them"
+    )
+    predict.add_argument(
+        "--replace", nargs="+", type=int, metavar="CODE", default=[], help="codes to replace, although it does not"
+    )
+    predict.add_argument("--no-extra-fields", action="store_true", help="write nothing but `classification`")
+    predict.add_argument("--separate", action="store_true", help="label each file alone, even where files adjoin")
     predict.add_argument("--overwrite", action="store_true", help="replace outputs that exist, finished or not ours")
     predict.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     predict.add_argument("--engine", help="replace the engine that the model trained on")
@@ -72,8 +88,21 @@ def _parser() -> argparse.ArgumentParser:
     )
     predict.set_defaults(run=_predict)
 
-    info = commands.add_parser("info", help="show a scan's fields, extent, density and labels")
-    info.add_argument("scans", nargs="+", metavar="SCAN", help="files, or folders of them")
+    evaluate = commands.add_parser("evaluate", help="score labelled scans against one of their fields")
+    evaluate.add_argument("scans", nargs="+", metavar="SCAN", help="files, or folders of them")
+    evaluate.add_argument("--truth", default="classification", metavar="FIELD", help="(default: %(default)s)")
+    evaluate.add_argument("--field", default="prediction", help="the labels to score (default: %(default)s)")
+    evaluate.add_argument("--merge", nargs="+", default=[], metavar="CODE=CODES", help="such as 5=3,4, in both fields")
+    evaluate.add_argument(
+        "--ignore", nargs="*", type=int, metavar="CODE", help="true codes that are not scored (default: 0, 1 and noise)"
+    )
+    evaluate.add_argument("--corrected", action="store_true", help="accept a `classification` that predict has written")
+    evaluate.add_argument("--json", metavar="FILE", help="also write all scores here")
+    evaluate.add_argument("--csv", metavar="FILE", help="also write each class's scores here")
+    evaluate.set_defaults(run=_evaluate)
+
+    info = commands.add_parser("info", help="show a scan's fields, extent and labels, or a checkpoint's classes")
+    info.add_argument("scans", nargs="+", metavar="PATH", help="scans, folders of them, or checkpoints")
     info.set_defaults(run=_info)
 
     view = commands.add_parser("view", help="open a labelled scan in Open3D")
@@ -126,10 +155,34 @@ def _predict(args: argparse.Namespace) -> None:
         from sparsefuse.config import parse_options
         from sparsefuse.inference.files import predict_files
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that its files on disk are removed
+    for name in ("SIGTERM", "SIGHUP"):  # exit cleanly, so that the files on disk are removed
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is not signal.SIG_IGN:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     options = {key: getattr(args, key) for key in ("device", "votes", "overlap", "unit", "memory", "engine", "dtype")}
+    options |= {key: getattr(args, key) for key in ("classify", "keep", "replace", "separate")}
+    options["extra_fields"] = not args.no_extra_fields
     class_map = parse_options(args.class_map, "--class-map")
     predict_files(args.checkpoint, args.scans, args.out, args.format, class_map, args.overwrite, **options)
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    from rich.console import Console
+
+    from sparsefuse.inference import evaluation
+
+    try:
+        merge = {int(code): [*map(int, others.split(","))] for code, others in (text.split("=") for text in args.merge)}
+    except ValueError:
+        raise InputError(f"--merge takes groups such as 5=3,4, not '{' '.join(args.merge)}'") from None
+    outputs = {
+        Path(path): save for path, save in ((args.json, evaluation.save_json), (args.csv, evaluation.save_csv)) if path
+    }
+    scores = evaluation.evaluate(args.scans, args.truth, args.field, merge, args.ignore, args.corrected)
+    if taken := {path.resolve() for path in outputs} & {Path(name).resolve() for name in scores["files"]}:
+        raise InputError(f"'{taken.pop()}' is an input, and is never written over")
+    Console(soft_wrap=True).print(*evaluation.report(scores), sep="\n")
+    for path, save in outputs.items():
+        save(path, scores)
 
 
 def _info(args: argparse.Namespace) -> None:
@@ -138,8 +191,15 @@ def _info(args: argparse.Namespace) -> None:
     from sparsefuse.io import find
     from sparsefuse.io.summary import summarize
 
-    for file, _ in find(args.scans):
-        Console(soft_wrap=True).print(*summarize(file), sep="\n")
+    console = Console(soft_wrap=True, markup=False, highlight=False)
+    for path in map(Path, args.scans):
+        if path.suffix.lower() == ".ckpt":
+            from sparsefuse.models.checkpoint import read_checkpoint
+
+            console.print(path, *read_checkpoint(path).summary(), sep="\n")
+        else:
+            files = [file for file, _ in find([path])]
+            console.print(*summarize(files[0] if len(files) == 1 else path, files), sep="\n")
 
 
 def _view(args: argparse.Namespace) -> None:

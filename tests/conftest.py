@@ -6,6 +6,7 @@ shapes on CPU tensors.
 """
 
 import os
+import shutil
 import sys
 from importlib.util import find_spec
 
@@ -31,8 +32,8 @@ settings.load_profile("quick")
 
 
 def require(package):
-    """Skips a test whose package is absent, except in CI, which names the only ones that may be."""
-    if find_spec(package) is None:
+    """Skips a test whose package or program is absent, except in CI, which names the only ones that may be."""
+    if not (find_spec(package) or (package == "pdal" and shutil.which(package))):
         may_be_absent = package in os.environ.get("SPARSEFUSE_REQUIRE_ALL_BUT", package).split()
         (pytest.skip if may_be_absent else pytest.fail)(f"{package} is not installed")
 

@@ -40,6 +40,8 @@ def prepare(page):
     shutil.copytree(ROOT / "configs", "configs")
     if page == "docs/training.md":
         shutil.copy(ROOT / "tests/fixtures/format_1.ckpt", downloads.made(Path("work_dirs/survey/last.ckpt")))
+    if page == "docs/deliveries.md":
+        run(["sparsefuse", "train", "sparsefuse_airborne_small", "--work-dir", "work_dirs/survey"])
 
 
 def run(words):

@@ -12,7 +12,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 # Each section's title, its module, and its names. Methods follow their class after a colon.
 SECTIONS = [
     ("Labelling scans", "", "Labeller:__call__ predict load optimize InputError"),
-    ("Scan files", "io", "Scan:values,get,with_fields read read_chunks write"),
+    ("Scan files", "io", "Scan:values,get,with_fields,take read read_chunks write"),
     ("Configs and parts", "", "load_config build register convert"),
     ("Tensors", "", "Points SparseTensor:with_feat,from_points,to_points,from_dense,to_dense"),
     ("Other tensors", "structures", "PointTensor:from_points Geometry Segments"),

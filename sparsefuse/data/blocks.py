@@ -13,7 +13,15 @@ from sparsefuse.data.field_scales import FieldScale, check_scale, needs_rescalin
 from sparsefuse.data.frames import wall_heading
 from sparsefuse.data.preprocessing import Preprocessing
 from sparsefuse.data.room import Room
-from sparsefuse.ops.cpu.windows import NUDGE, RANK_BITS, cell_keys, local_coordinates, points_in_window, rehashed
+from sparsefuse.ops.cpu.windows import (
+    NUDGE,
+    RANK_BITS,
+    cell_keys,
+    local_coordinates,
+    point_hashes,
+    points_in_window,
+    rehashed,
+)
 from sparsefuse.registry import register
 from sparsefuse.validation import NonNegativeFloat, PositiveFloat, PositiveInt, validated
 
@@ -37,7 +45,6 @@ class _Column(NamedTuple):
 
     rows: np.ndarray
     is_core: np.ndarray
-    hashes: np.ndarray
     z: np.ndarray
 
     def around(self, level: float, half_height: float) -> "_Column":
@@ -70,6 +77,12 @@ class Blocks(Preprocessing):
     ) -> None:
         super().__init__(points, features, fields, scales)
         self.size, self.padding, self.spacing, self.height, self.align = size, padding, spacing, height, align
+
+    @property
+    def reads_bounds(self) -> bool:
+        """Whether a feature counts from the scene's bounds, so that it changes when scenes are joined."""
+        from_lowest_point = () if self.height else ("position", "elevation")
+        return any(name in self.features for name in ("room_bounds", *from_lowest_point))
 
     def check_scales(self, room: Room, source: str) -> None:
         """Refuses a room whose fields the model cannot use, and reports those that `sample` rescales."""
@@ -108,7 +121,7 @@ class Blocks(Preprocessing):
         last = np.floor((high + reach - first_centre) / stride).clip(0, steps).astype(np.int64)
         for i, j in _grid_points_within(first, last):
             centre, seed = np.array([i, j]) * stride + first_centre, (vote << 48) + (i << 24) + j
-            column = self._column(room, centre, room.cells.near(centre, self.size / 2 + self.padding), seed)
+            column = self._column(room, centre, room.cells.near(centre, self.size / 2 + self.padding))
             for level in self._levels(room, column.z) if column.is_core.any() else ():
                 if len((window := self._cut(room, centre, level, column, seed)).core):
                     yield window
@@ -155,7 +168,7 @@ class Blocks(Preprocessing):
         while True:
             is_all = draws >= len(candidates)
             drawn = candidates if is_all else rng.choice(candidates, draws, replace=False)
-            column = self._column(room, centre, drawn, seed, heading)
+            column = self._column(room, centre, drawn, heading)
             levels = self._levels(room, column.z) if len(column.z) else [0.0]
             own_level = min(max(level, levels[0]), levels[-1])
             window = self._cut(room, centre, own_level, column, seed)
@@ -163,11 +176,9 @@ class Blocks(Preprocessing):
                 return window
             draws *= 2
 
-    def _column(
-        self, room: Room, centre: np.ndarray, candidates: np.ndarray, seed: int, heading: float = 0.0
-    ) -> _Column:
+    def _column(self, room: Room, centre: np.ndarray, candidates: np.ndarray, heading: float = 0.0) -> _Column:
         half, reach = self.size / 2, self.size / 2 + self.padding
-        return _Column(*points_in_window(room.coord, room.index, candidates, centre, half, reach, seed, heading))
+        return _Column(*points_in_window(room.coord, candidates, centre, half, reach, heading))
 
     def _levels(self, room: Room, z: np.ndarray) -> list[float]:
         """The middles of evenly spread windows over the heights `z` [n], rising, without those that hold no point."""
@@ -184,9 +195,13 @@ class Blocks(Preprocessing):
         return (first + stride * near).tolist()
 
     def _cut(self, room: Room, centre: np.ndarray, level: float, column: _Column, seed: int) -> Window:
-        """The column's window at that level. It samples the points whose index and `seed` hash lowest."""
-        rows, is_core, hashes, _ = column.around(level, self.height / 2) if self.height else column
-        chosen, corner = np.arange(len(rows)), room.bounds[0]
+        """The column's window at that level. It samples the points whose place and `seed` hash lowest.
+
+        So neither the order of the points nor the files that they came in changes a sample.
+        """
+        rows, is_core, z = column.around(level, self.height / 2) if self.height else column
+        chosen, corner = np.arange(len(rows)), np.array([*room.bounds[0, :2], z.min(initial=inf)])
+        hashes = point_hashes(room.coord, rows, corner, seed)
         if self.spacing:  # sorting by cube also keeps neighbours close in memory
             keys = cell_keys(room.coord, rows, hashes, corner, self.spacing, is_cube=True)
             order = keys.argsort()
@@ -194,7 +209,8 @@ class Blocks(Preprocessing):
             chosen = order[np.flatnonzero(is_first_in_cube)]
             hashes = rehashed(hashes[chosen])
         if len(chosen) > self.points:
-            lowest = np.flatnonzero(hashes < np.partition(hashes, self.points)[self.points])
+            lowest = np.flatnonzero(hashes <= np.partition(hashes, self.points)[self.points])
+            lowest = np.delete(lowest, hashes[lowest].argmax())[: self.points]  # points in one place tie
             chosen, hashes = chosen[lowest], hashes[lowest]
         if not self.spacing:  # in an order that does not depend on the room's cells
             keys = cell_keys(room.coord, rows[chosen], hashes, corner, self.size / 32, is_cube=False)
@@ -203,7 +219,7 @@ class Blocks(Preprocessing):
             return Window(centre, level, seed, rows[chosen], rows, chosen)
         in_core = np.flatnonzero(is_core)
         if len(in_core) and not is_core[chosen].any():  # a few points beside dense padding
-            chosen[0] = in_core[room.index[rows[in_core]].argmin()]
+            chosen[0] = in_core[point_hashes(room.coord, rows[in_core], corner, seed).argmin()]
         place_in_core = np.full(len(rows), -1)
         place_in_core[in_core] = np.arange(len(in_core))
         return Window(centre, level, seed, rows[chosen], rows[in_core], place_in_core[chosen])

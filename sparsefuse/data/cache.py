@@ -3,9 +3,10 @@
 import hashlib
 import logging
 import os
-import tempfile
+import shutil
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,9 +21,11 @@ from sparsefuse.data.lazy import LazySequence
 from sparsefuse.data.records import POINTS_FILE, describe_records, open_records, write_records
 from sparsefuse.data.room import Room
 from sparsefuse.errors import InputError
+from sparsefuse.io.scratch import scratch_folder
 from sparsefuse.ops.cpu.threads import parallel_map
 
-_VERSION = 4  # raise it when parsing or the stored form changes
+_VERSION = 5  # raise it when parsing or the stored form changes
+_CHECKSUM_FILE = "checksum"
 _MAX_THREADS = 8
 _SMALL_ROOM_BYTES = 4 << 20
 _open_small_room = lru_cache(32)(Room.open)  # mapping one anew would add a tenth to the cost of a sample
@@ -47,17 +50,16 @@ def cached_rooms(
 ) -> Sequence[Room]:
     """Parses the sources that `cache` lacks, and returns a lazy sequence that maps a room when it is indexed.
 
-    A source is parsed again when the path, size or time of one of its files changes, or `repr(settings)` does.
+    A source is parsed again when the path, size or time of one of its files changes, or `repr(settings)` does, and
+    when its entry is damaged.
     """
-    root, entries, missing = cache_root(cache), [], []
-    for source in sources:
-        entry = _entry_name(source.name, source.files, settings)
-        entries.append((source.name, entry))
-        if not os.path.isdir(os.path.join(root, entry)):
-            missing.append((source, entry))
+    root = cache_root(cache)
+    jobs = [(source, _entry_name(source.name, source.files, settings)) for source in sources]
+    is_intact = parallel_map(lambda job: _is_intact(root / job[1]), jobs, _MAX_THREADS)
+    missing = [job for job, intact in zip(jobs, list(is_intact), strict=True) if not intact]
     for _ in _parse_all(partial(_store_room, root), missing, root):
         pass
-    return LazySequence(partial(_open_room, root), entries)
+    return LazySequence(partial(_open_room, root), [(source.name, entry) for source, entry in jobs])
 
 
 def cached_shapes(
@@ -69,7 +71,7 @@ def cached_shapes(
     """Like `cached_rooms`, for a split of shapes. `read(file)` yields its shapes, each from `make_shape`."""
     root = cache_root(cache)
     folder = root / _entry_name("shapes", files, settings)
-    if not folder.is_dir():
+    if not _is_intact(folder):
         parsed = _parse_all(lambda file: [(f"'{file}'", shape) for shape in read(file)], files, root)
         with _staging(folder) as staged, (staged / POINTS_FILE).open("wb") as file:
             ends = [0]
@@ -110,14 +112,36 @@ def _entry_name(name: str, files: Iterable[Path], settings: object) -> str:
     return f"{os.path.basename(name)[:50]}-{digest}"
 
 
+def _is_intact(folder: Path) -> bool:
+    """Whether the entry holds what was stored in it. One that does not is removed."""
+    if not folder.is_dir():
+        return False
+    with suppress(FileNotFoundError):
+        if (folder / _CHECKSUM_FILE).read_bytes() == _checksum(folder):
+            return True
+    _log.warning("The cache entry %s is damaged, and is parsed again", folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    _open_small_room.cache_clear()
+    return False
+
+
+def _checksum(folder: Path) -> bytes:
+    total = 0
+    for name in sorted(set(os.listdir(folder)) - {_CHECKSUM_FILE}):
+        with open(folder / name, "rb", buffering=0) as file:
+            while block := file.read(1 << 18):
+                total = zlib.crc32(block, total)
+    return b"%08x" % total
+
+
 @contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
     """An empty folder that becomes `folder` in one step."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
-        staged = Path(scratch, "entry")
+    with scratch_folder(folder.parent) as scratch:
+        staged = scratch / "entry"
         staged.mkdir()
         yield staged
+        (staged / _CHECKSUM_FILE).write_bytes(_checksum(staged))
         try:
             staged.rename(folder)
         except OSError:

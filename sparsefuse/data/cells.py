@@ -1,8 +1,8 @@
 """A sparse index of square cells in plan view. Only cells that hold points are listed, so empty space is free."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, log2
 from typing import NamedTuple
 
 import numpy as np
@@ -98,10 +98,17 @@ def sort_by_cell(coord: np.ndarray, cell_size: float) -> tuple[np.ndarray, np.nd
 def plan_spacing(coord: np.ndarray) -> float:
     """The side of the square that each of these points [N, 3] has to itself in plan view, at their usual density."""
     neighbors = min(8, len(coord) - 1)
-    some = coord[np.random.default_rng(0).choice(len(coord), min(len(coord), 512), replace=False)] * [1, 1, 0]
+    some = coord[np.sort(np.random.default_rng(0).choice(len(coord), min(len(coord), 1024), replace=False))] * [1, 1, 0]
     radius = np.median(np.linalg.norm(some[nearest_rows(some, some, neighbors + 1)[:, -1]] - some, axis=1))
     area_per_point = np.pi * radius**2 / max(1, neighbors) * len(some) / len(coord)
     return float(np.sqrt(area_per_point))
+
+
+def usual_spacing(parts: Sequence[tuple[float, int]]) -> float:
+    """The median over points, from each part's `plan_spacing` and size. Rounding hides the points' order."""
+    spacings, counts = zip(*sorted(parts), strict=True)
+    median = spacings[np.cumsum(counts).searchsorted(sum(counts) / 2)]
+    return 2 ** (round(4 * log2(median)) / 4) if median else 0.0
 
 
 def choose_cell_size(spacing: float) -> float:
@@ -114,3 +121,12 @@ def join_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     numbers = np.repeat(starts - (counts.cumsum() - counts), counts)
     numbers += np.arange(len(numbers))
     return numbers
+
+
+def drawn_from_ranges(starts: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Like `join_ranges`, but each range is cut into `counts` equal stretches, and gives a random row from each."""
+    if np.array_equal(lengths, counts):
+        return join_ranges(starts, lengths)
+    stretch = join_ranges(np.zeros_like(starts), counts)
+    starts, lengths, counts = (values.repeat(counts) for values in (starts, lengths, counts))
+    return starts + np.random.default_rng(0).integers(stretch * lengths // counts, (stretch + 1) * lengths // counts)

@@ -53,9 +53,13 @@ def training_scale(name: str, scales: Sequence[FieldScale]) -> FieldScale:
     return merged_scales([scale for scale in scales if not needs_rescaling(name, scale, median)])
 
 
+def is_uncalibrated(name: str) -> bool:
+    return bool(_UNCALIBRATED.search(name))
+
+
 def needs_rescaling(name: str, found: FieldScale, trained: FieldScale) -> bool:
     """Whether a field such as intensity is on another scale than in training: 8 bits for 16, say, or with an offset."""
-    if not (_UNCALIBRATED.search(name) and found.points >= _MIN_POINTS and found.deviation and trained.deviation):
+    if not (is_uncalibrated(name) and found.points >= _MIN_POINTS and found.deviation and trained.deviation):
         return False
     gain = hypot(found.mean, found.deviation) / hypot(trained.mean, trained.deviation)
     shift, spread = abs(found.mean - trained.mean) / trained.deviation, found.deviation / trained.deviation
@@ -68,7 +72,7 @@ def check_scale(name: str, found: FieldScale, trained: FieldScale, source: str) 
         return
     field, seen = field_name(name), f"{trained.mean:.4g} ± {trained.deviation:.3g}"
     is_constant = not found.deviation and found.points >= _MIN_POINTS
-    is_blank = is_constant and (_UNCALIBRATED.search(name) or (found.mean == 0 and trained.mean > trained.deviation))
+    is_blank = is_constant and (is_uncalibrated(name) or (found.mean == 0 and trained.mean > trained.deviation))
     if is_blank or not found.points:
         raise InputError(
             f"the model needs the field '{field}', which is {f'{found.mean:g}' if found.points else 'NaN'} on every "

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from sparsefuse.data.cells import CellIndex, join_ranges
+from sparsefuse.data.cells import CellIndex, drawn_from_ranges
 from sparsefuse.data.cloud import IGNORE, Cloud, concatenate, make_cloud, take_rows
 from sparsefuse.data.field_scales import FieldScale
-from sparsefuse.data.layout import MAX_ROOM_EXTENT, Layout, write_sorted
+from sparsefuse.data.layout import MAX_ROOM_EXTENT, Layout, bounds_of, write_sorted
 from sparsefuse.data.records import POINTS_FILE, describe_records, open_records
 from sparsefuse.data.set_aside import set_aside_isolated
 from sparsefuse.errors import InputError
+from sparsefuse.io.scan import MAX_POINTS
 from sparsefuse.ops.dispatch import cdiv
 
 CHUNK_POINTS = 1 << 20  # that are sorted or read at once
@@ -46,19 +47,32 @@ class Room(Cloud):
         """A room in memory, from the arguments of `make_cloud`. Stray points aside, it may be `limit` metres long."""
         label = IGNORE if label is None else label
         cloud = make_room_cloud(f"room {name}", coord, color, label, normal, fields, limit=limit)
-        dtype, layout, spacing = write_sorted(file := BytesIO(), f"room {name}", [cloud], CHUNK_POINTS)
+        dtype, layout, spacing, _ = write_sorted(file := BytesIO(), f"room {name}", [cloud], CHUNK_POINTS)
         records = np.frombuffer(file.getvalue(), dtype)
         return cls(name, records, set_aside_isolated(cls(name, records, layout), spacing, CHUNK_POINTS))
 
     @staticmethod
     def write(
-        folder: Path, source: str, chunks: Iterable[Cloud], max_cell_size: float = inf, keep_float64: bool = False
+        folder: Path,
+        source: str,
+        chunks: Iterable[Cloud],
+        max_cell_size: float = inf,
+        keep_float64: bool = False,
+        span: np.ndarray | None = None,
     ) -> None:
-        """Stores a scene for `open`, with only one chunk in memory at a time. `source` names it in errors."""
+        """Stores a scene for `open`, with only one chunk in memory at a time. `source` names it in errors.
+
+        If the points are part of a larger scene, the bounds take in `span` [2, 2], its lowest and highest x and y.
+        """
         with (folder / POINTS_FILE).open("w+b") as file:
-            dtype, layout, spacing = write_sorted(file, source, chunks, CHUNK_POINTS, max_cell_size, keep_float64)
+            dtype, layout, spacing, corner = write_sorted(
+                file, source, chunks, CHUNK_POINTS, max_cell_size, keep_float64, span
+            )
         _describe(folder, dtype, layout)
-        _describe(folder, dtype, set_aside_isolated(Room.open(source, folder), spacing, CHUNK_POINTS))
+        layout = set_aside_isolated(Room.open(source, folder), spacing, CHUNK_POINTS)
+        if span is not None:
+            layout.bounds[:, :2] = bounds_of(np.r_[layout.bounds[:, :2], span - corner[:2]])
+        _describe(folder, dtype, layout)
 
     @classmethod
     def open(cls, name: str, folder: Path) -> "Room":
@@ -85,15 +99,19 @@ class Room(Cloud):
             room = self.remapped() if len(self) > CHUNK_POINTS else self
             yield room.take(slice(start, start + CHUNK_POINTS))
 
-    def crop(self, runs: np.ndarray) -> "Room":
-        """Those runs of the cell index, given in rising order, as a room in memory with the same bounds and scales."""
-        keys, starts, counts = self.cells.runs[:, runs]
+    def crop(self, runs: np.ndarray, most: int = MAX_POINTS) -> "Room":
+        """Those runs of the cell index, given in rising order, as a room in memory with the same bounds and scales.
+
+        Of a run with over `most` points, that many are taken from across it.
+        """
+        keys, starts, full_counts = self.cells.runs[:, runs]
+        counts = np.minimum(full_counts, most)
         order = starts.argsort()  # the records keep their order, so each chunk of the file is read once
         new_starts = np.empty_like(starts)
         new_starts[order] = counts[order].cumsum() - counts[order]
         records, end = np.empty(counts.sum(), self.records.dtype), 0
         for chosen in np.split(order, np.flatnonzero(np.diff(starts[order] // CHUNK_POINTS)) + 1):
-            rows = join_ranges(starts[chosen], counts[chosen])
+            rows = drawn_from_ranges(starts[chosen], full_counts[chosen], counts[chosen])
             self.remapped().records.take(rows, out=records[end : (end := end + len(rows))], mode="clip")
         cells = CellIndex(self.cells.cell_size, np.stack([keys, new_starts, counts]))
         return Room(self.name, records, Layout(cells, self.bounds, self.scales))

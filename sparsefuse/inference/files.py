@@ -2,28 +2,32 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
 from sparsefuse import io
-from sparsefuse.errors import InputError, unknown
+from sparsefuse.data import Blocks
+from sparsefuse.errors import InputError
+from sparsefuse.inference.classification import Classification
+from sparsefuse.inference.labelled_copies import CopyWriter, FileError, Pending, Surroundings, stamp_of
 from sparsefuse.inference.labeller import Labeller
-from sparsefuse.inference.outputs import Job, file_digest, plan_jobs
-from sparsefuse.inference.picture import MAX_POINTS, save_picture
-from sparsefuse.io.files import annotate, can_annotate, read_surface, write_as, writing
-from sparsefuse.io.format import Chunking, FieldLookup
+from sparsefuse.inference.outputs import Job, plan_jobs, scan_digest
+from sparsefuse.inference.scenes import Part, Surveyor, find_scenes, split_scenes
+from sparsefuse.inference.tiling import tile_margin
+from sparsefuse.io.files import read_surface
+from sparsefuse.io.scratch import sweep
 
-_CHUNK_BYTES_PER_POINT = 250  # while a chunk is read and converted
 _SURFACE_POINTS = 4096
+_CONTEXT_MARGINS = 2  # one for the windows that reach a file, and one for judging which of their points are isolated
 _log = logging.getLogger(__name__)
 
 
@@ -34,145 +38,165 @@ def predict_files(
     suffix: str | None = None,
     class_map: Mapping[str, int] | None = None,
     overwrite: bool = False,
+    classify: bool = False,
+    keep: Collection[int] = (),
+    replace: Collection[int] = (),
+    extra_fields: bool = True,
+    separate: bool = False,
     **options: Any,
 ) -> None:
-    """`options` are `Labeller`'s. Under `torchrun` each process takes its share of the files, on a GPU of its own.
+    """The arguments are the command's, and `options` are `Labeller`'s.
 
-    A file that fails does not stop the others; the error comes at the end.
+    Under `torchrun` each process takes its share of the files, on a GPU of its own. A file that fails does not stop the
+    others; the error comes at the end.
     """
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if not options.get("device") and torch.cuda.is_available():
         options["device"] = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-    labeller = Labeller(checkpoint, **options)
+    if not (classify or class_map) and (keep or replace or not extra_fields):
+        raise InputError("--keep, --replace and --no-extra-fields need --classify or --class-map")
+    labeller, digest = _load(Path(checkpoint), options)
     if labeller.task.per_cloud:
-        files = [file for file, _ in io.find(scans)][rank::ranks]
-        return _run_all(files, partial(_classify, labeller))
+        return _classify_shapes(labeller, [file for file, _ in io.find(scans)][rank::ranks])
     if out is None:
         raise InputError("say where the labelled scans go, with -o FILE or -o FOLDER")
-    codes = _classification_codes(class_map or {}, labeller)
-    settings: dict[str, Any] = {
-        "checkpoint": file_digest(Path(checkpoint)),
+    classification = None
+    if classify or class_map:
+        classification = Classification.of(labeller.checkpoint, classify, class_map or {}, keep, replace)
+        labeller.noise_codes -= set(replace)
+    settings = {
+        "checkpoint": digest,
         "unit": labeller.unit,
         "dtype": labeller.dtype,
-        "class_map": dict(class_map or {}),
+        "classification": classification and list(classification),
+        "extra_fields": extra_fields,
         "votes": labeller.task.evaluation.votes,
         "overlap": labeller.task.evaluation.overlap,
     }
-
-    def run(job: Job) -> None:
-        if not overwrite and job.is_finished(settings):
-            return _log.info("Skipped %s: %s is finished", job.source, job.target)
-        console = Console(stderr=True)
-        with Progress(console=console, transient=True, disable=rank > 0 or not console.is_terminal) as progress:
-            advance = partial(progress.advance, progress.add_task(escape(job.source.name), total=1))
-            count = _label_file(labeller, job, codes, settings, advance)
-        _log.info("Wrote %s (%s points) and %s", job.target, f"{count:,}", job.picture.name)
-
-    _run_all(plan_jobs(scans, Path(out), suffix)[rank::ranks], run)
+    jobs = {job.source: job for job in plan_jobs(scans, Path(out), suffix)}
+    for folder in {job.target.parent for job in jobs.values()}:
+        sweep(folder)
+    delivery = _Delivery(jobs, CopyWriter(labeller, classification, extra_fields), settings, overwrite, rank == 0)
+    for work in delivery.plan(separate, ranks)[rank::ranks]:
+        delivery.run(work)
+    delivery.failures.finish()
 
 
-def _run_all(items: Sequence[Any], run: Callable[[Any], None]) -> None:
-    errors = []
-    for item in items:
-        try:
-            run(item)
-        except InputError as error:
-            if len(items) == 1:
-                raise
+def _load(checkpoint: Path, options: Mapping[str, Any]) -> tuple[Labeller, str]:
+    """With the digest of the weights that were read, which a running training may replace at any time."""
+    before = stamp_of(checkpoint) if checkpoint.is_file() else None
+    labeller, digest = Labeller(checkpoint, **options), scan_digest(checkpoint)
+    return (labeller, digest) if stamp_of(checkpoint) == before else _load(checkpoint, options)
+
+
+@dataclass
+class _Failures:
+    total: int
+    errors: dict[Path, Exception] = field(default_factory=dict)
+
+    def add(self, path: Path, error: Exception) -> None:
+        if self.total == 1:
+            raise error
+        if not any(error is other for other in self.errors.values()):
             _log.error("Failed: %s", error)
-            errors.append(error)
-    if errors:
-        raise InputError(f"{len(errors)} of {len(items)} scans failed, the first because {errors[0]}")
+        self.errors[path] = error
+
+    @contextmanager
+    def caught(self, *paths: Path) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, OSError) as error:
+            for path in paths:
+                self.add(path, error)
+
+    def finish(self) -> None:
+        if self.errors:
+            first = next(iter(self.errors.values()))
+            raise InputError(f"{len(self.errors)} of {self.total} scans failed, the first because {first}")
 
 
-def _classify(labeller: Labeller, file: Path) -> None:
-    scan = read_surface(file, _SURFACE_POINTS, seed=0)  # a mesh's vertices are not spread like the training points
-    with labeller.label_chunks([scan], f"'{file}'") as read_results:
-        ((class_number, confidence),) = read_results(slice(None))
-    print(f"{file}\t{labeller.classes[class_number]}\t{confidence:.3f}")
+class _Delivery:
+    """The files of one command. Its work comes as parts of scenes, and as the paths of files that stand alone."""
+
+    def __init__(
+        self, jobs: Mapping[Path, Job], writer: CopyWriter, settings: Mapping[str, Any], overwrite: bool, is_first: bool
+    ) -> None:
+        self.jobs, self.writer, self.settings, self.overwrite = jobs, writer, settings, overwrite
+        self.failures, self.shows_progress = _Failures(len(jobs)), is_first
+        blocks = writer.labeller.task.preprocess
+        self.margin = tile_margin(blocks) if isinstance(blocks, Blocks) and not blocks.reads_bounds else 0.0
+
+    def plan(self, separate: bool, ranks: int) -> list[Part | Path]:
+        """It depends on the inputs alone, so every rank makes the same one, whatever the others have finished."""
+        if separate or not self.margin or len(self.jobs) == 1:
+            return list(self.jobs)
+        surveyor, outlines = Surveyor(self.writer.labeller.task.preprocess.inputs, self.writer.labeller.unit), []
+        for path in self.jobs:
+            try:
+                outlines.append(surveyor.outline(path))
+            except (InputError, OSError):
+                continue  # it stands alone, and its own rank reports it
+        scenes = [scene for scene in find_scenes([*filter(None, outlines)], self.margin) if len(scene) > 1]
+        joined = {outline.path for scene in scenes for outline in scene}
+        return [*split_scenes(scenes, ranks), *(path for path in self.jobs if path not in joined)]
+
+    def run(self, work: Part | Path) -> None:
+        pending = []
+        for path, neighbors in self._neighbors_of_each(work).items():
+            with self.failures.caught(path):
+                pending += self._unfinished(self.jobs[path], neighbors)
+        unreadable: set[Path] = set()
+        while files := [file for file in pending if file.job.source not in unreadable]:
+            paths = [file.job.source for file in files]
+            try:
+                with self.failures.caught(*paths), self._progress(paths[0].name) as advance:
+                    for path, error in self.writer.run(files, self._surroundings(work, paths, unreadable), advance):
+                        self.failures.add(path, error)
+                return
+            except FileError as failure:
+                unreadable.add(failure.args[0])
+                if failure.args[0] in paths:
+                    self.failures.add(*failure.args)
+
+    def _neighbors_of_each(self, work: Part | Path) -> dict[Path, list[Path]]:
+        if isinstance(work, Path):
+            return {work: []}
+        return {own.path: [other.path for other in work.neighbors([own], self.margin)] for own in work.files}
+
+    def _unfinished(self, job: Job, neighbors: Sequence[Path]) -> list[Pending]:
+        if not job.source.is_file():
+            raise InputError(f"'{job.source}' {'is not a file' if job.source.exists() else 'does not exist'}")
+        stamp, sizes = stamp_of(job.source), sorted([path.name, path.stat().st_size] for path in neighbors)
+        origin = {"sha256": scan_digest(job.source), "neighbors": sizes, **self.settings}
+        if not self.overwrite and job.is_finished(origin):
+            _log.info("Skipped %s: %s is finished", job.source, job.target)
+            return []
+        return [Pending(job, origin, stamp)]
+
+    def _surroundings(self, work: Part | Path, paths: Collection[Path], unreadable: Collection[Path]) -> Surroundings:
+        if isinstance(work, Path):
+            return Surroundings()
+        own, reach = [outline for outline in work.files if outline.path in paths], _CONTEXT_MARGINS * self.margin
+        if len(own) == len(work.scene):
+            return Surroundings(own[0].frame)
+        neighbors = [outline.path for outline in work.neighbors(own, reach) if outline.path not in unreadable]
+        return Surroundings(own[0].frame, work.span, neighbors, [o.box + [[-reach], [reach]] for o in own])  # noqa: RUF005
+
+    @contextmanager
+    def _progress(self, name: str) -> Iterator[Any]:
+        console = Console(stderr=True)
+        with Progress(
+            console=console, transient=True, disable=not (self.shows_progress and console.is_terminal)
+        ) as bar:
+            yield partial(bar.advance, bar.add_task(escape(name), total=1))
 
 
-def _label_file(
-    labeller: Labeller,
-    job: Job,
-    codes: np.ndarray | None,
-    settings: Mapping[str, Any],
-    advance: Callable[[float], None],
-) -> int:
-    """Writes the labelled copy, its picture and its receipt. Returns the number of points."""
-    whole = None if can_annotate(job.source, job.target) else io.read(job.source)
-    job.target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".sparsefuse-", dir=job.target.parent) as scratch:
-        chunk_points = int(np.clip(labeller.memory * 1e9 / _CHUNK_BYTES_PER_POINT, 1, Chunking().points))
-        chunking = Chunking(chunk_points, labeller.task.preprocess.inputs.fields, Path(scratch, "spool"))
-        preview = _Preview()
-        chunks = map(preview.add, io.read_chunks(job.source, chunking) if whole is None else [whole])
-        with (
-            labeller.label_chunks(chunks, f"'{job.source}'", Path(scratch), advance) as read_results,
-            writing(job.target) as partial_file,
-        ):
-
-            def new_fields(rows: slice, existing: FieldLookup) -> dict[str, np.ndarray]:
-                results = read_results(rows)
-                new_codes = None if codes is None else codes[results["class_number"]]
-                return _output_fields(labeller.to_labels(results)._asdict(), existing, new_codes)
-
-            if whole is None:
-                annotate(job.source, partial_file, job.target.suffix, chunking, new_fields)
-            else:
-                write_as(partial_file, whole.with_fields(new_fields(slice(None), whole.get)), job.target.suffix)
-            preview.save(job, read_results(slice(None, None, preview.step))["class_number"], labeller.classes)
-            job.write_receipt(partial_file, settings)
-    return preview.count
-
-
-def _output_fields(
-    labels: dict[str, np.ndarray], existing: FieldLookup, codes: np.ndarray | None
-) -> dict[str, np.ndarray]:
-    """A field of the scan's that has the name of a new one moves to `original_NAME`."""
-    fields = dict(labels)
-    for name in labels:
-        if (values := existing(name)) is not None:
-            while existing(name) is not None:
-                name = f"original_{name}"
-            fields[name] = values
-    if codes is not None:
-        before = existing("classification")
-        kept = np.uint8(0) if before is None else before
-        fields["classification"] = np.where(codes >= 0, codes.astype(np.uint8), kept)
-    return fields
-
-
-def _classification_codes(class_map: Mapping[str, int], labeller: Labeller) -> np.ndarray | None:
-    """The code for each class number, with one more at the end for points that have none. -1 keeps a point's code."""
-    numbers = {str(value): number for number, value in enumerate(labeller.checkpoint.label_values)}
-    numbers |= {name: number for number, name in enumerate(labeller.classes)}
-    codes = np.full(len(labeller.classes) + 1, -1)
-    for name, code in class_map.items():
-        if name not in numbers:
-            raise unknown("class in --class-map", name, labeller.classes)
-        if type(code) is not int or not 0 <= code <= 255:
-            raise InputError(f"--class-map gives '{name}' the code {code!r}, but a code is from 0 to 255")
-        codes[numbers[name]] = code
-    return codes if class_map else None
-
-
-class _Preview:
-    """Every `step`-th point of the chunks that pass through. The step doubles whenever there are too many."""
-
-    def __init__(self) -> None:
-        self.count, self.step, self._points = 0, 1, np.empty((0, 6))
-
-    def add(self, scan: io.Scan) -> io.Scan:
-        while (self.count + len(scan)) // self.step > MAX_POINTS:
-            self._points, self.step = self._points[::2], 2 * self.step
-        rows = slice(-self.count % self.step, None, self.step)
-        color = np.full_like(scan.xyz[rows], np.nan) if scan.rgb is None else scan.rgb[rows]
-        self._points, self.count = np.r_[self._points, np.c_[scan.xyz[rows], color]], self.count + len(scan)
-        return scan
-
-    def save(self, job: Job, numbers: np.ndarray, classes: Sequence[str]) -> None:
-        points, numbers = self._points[numbers >= 0], numbers[numbers >= 0]
-        if len(points):
-            color = None if np.isnan(points[:, 3]).any() else points[:, 3:]
-            save_picture(job.picture, job.source.name, points[:, :3], color, numbers, classes)
+def _classify_shapes(labeller: Labeller, files: Sequence[Path]) -> None:
+    failures = _Failures(len(files))
+    for file in files:
+        with failures.caught(file):
+            scan = read_surface(file, _SURFACE_POINTS, seed=0)  # a mesh's vertices are not spread like training points
+            with labeller.label_chunks([scan], f"'{file}'") as results:
+                ((class_number, confidence),) = results(slice(None))
+            print(f"{file}\t{labeller.classes[class_number]}\t{confidence:.3f}")
+    failures.finish()

@@ -1,28 +1,49 @@
 """A checkpoint, ready to label scans."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from sparsefuse.data import Cloud
+from sparsefuse.data.coordinates import Frame, frame_of, parse_unit
 from sparsefuse.data.from_scan import scan_to_cloud
 from sparsefuse.errors import InputError, unknown
 from sparsefuse.inference.sliding_window import Progress, no_progress
 from sparsefuse.inference.tasks import ScanToLabel, build_task
 from sparsefuse.inference.units import UnitCheck
 from sparsefuse.io import Scan
+from sparsefuse.io.asprs import NOISE, is_flagged
 from sparsefuse.io.objects import as_scan
+from sparsefuse.io.scan import MAX_POINTS
+from sparsefuse.io.scratch import scratch_folder
 from sparsefuse.models.checkpoint import read_checkpoint
 from sparsefuse.validation import PositiveFloat, validated
 
 _RESULT = np.dtype([("class_number", "<i2"), ("confidence", "<f4")])
+NO_LABEL = np.array((-1, 0), _RESULT)
+_log = logging.getLogger(__name__)
 _DTYPES = {"auto": None, "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+type Results = Callable[[slice | np.ndarray], np.ndarray]  # some rows' `class_number`, or -1, and `confidence`
+
+
+class _NoPointsError(Exception):
+    """No row is a point that the network can be given."""
+
+
+class Piece(NamedTuple):
+    """A chunk of a scan, ready for the network."""
+
+    scan: Scan
+    cloud: Cloud  # its usable points, with `index` as their rows in the chunk
+    num_rows: int
 
 
 class Labels(NamedTuple):
@@ -34,9 +55,10 @@ class Labeller:
     """A predictor: it labels scans with a checkpoint's model.
 
     `memory`, in GB, bounds the points held at once and changes no label. `votes` and `overlap` replace the
-    checkpoint's own. `unit` serves scans that state none. `dtype` is what the network computes in. `auto` is float16
-    on a GPU; on a CPU it is float32, or bfloat16 for a large scan if the processor is faster in it and 99.9% of the
-    labels in some of the scan's windows agree.
+    checkpoint's own. `unit`, such as `ft` or `m,ft`, serves scans that state none.
+
+    `dtype` is what the network computes in. `auto` is float16 on a GPU; on a CPU it is float32, or bfloat16 for a
+    large scan if the processor is faster in it and 99.9% of the labels in some of the scan's windows agree.
     """
 
     @validated
@@ -53,8 +75,10 @@ class Labeller:
     ) -> None:
         if dtype not in _DTYPES:
             raise unknown("dtype", dtype, _DTYPES)
+        parse_unit(unit)
         self.checkpoint = stored = read_checkpoint(checkpoint)
         self.classes, self.unit, self.memory, self.dtype = stored.classes, unit, memory, dtype
+        self.noise_codes = NOISE - stored.known_values  # points of these classes are not input
         model, device = stored.restore(**({"engine": engine} if engine else {})), _device(device)
         changes = {key: value for key, value in (("votes", votes), ("overlap", overlap)) if value is not None}
         evaluation = {**stored.config["evaluation"], "noise": 0.0, **changes}
@@ -73,38 +97,81 @@ class Labeller:
     def to_labels(self, results: np.ndarray) -> Labels:
         return Labels(self._label_values[results["class_number"]], np.array(results["confidence"]))
 
-    @contextmanager
     def label_chunks(
         self, chunks: Iterable[Scan], source: str, scratch: Path | None = None, advance: Progress = no_progress
-    ) -> Iterator[Callable[[slice], np.ndarray]]:
+    ) -> AbstractContextManager[Results]:
         """Gives a function from a run of rows to their `class_number`, which is -1 for none, and `confidence`."""
-        with TemporaryDirectory(prefix=".sparsefuse-", dir=scratch) as folder:
-            path = Path(folder, "results")
-            scan = ScanToLabel(self._clouds(chunks, source, path), source, Path(folder), self.memory, advance)
-            for rows, probabilities in self.task.predict(self.predictor, scan):
-                confidence, class_number = probabilities.max(1)
-                class_number[confidence == 0] = -1
-                results = np.memmap(path, _RESULT, "r+")  # mapped anew each time, so that its pages do not pile up
-                results["class_number"][rows], results["confidence"][rows] = class_number.numpy(), confidence.numpy()
-                del results, rows, probabilities
-            shape = 1 if self.task.per_cloud else None
-            yield lambda rows: np.array(np.memmap(path, _RESULT, "r", shape=shape)[rows])
 
-    def _clouds(self, chunks: Iterable[Scan], source: str, results: Path) -> Iterator[Cloud]:
-        """The chunks' usable points, with `index` as their rows in the scan. Each row gets a blank in `results`."""
-        num_rows, num_usable, unit_check = 0, 0, UnitCheck(source, self.checkpoint)
-        with results.open("wb") as file:
-            for scan in filter(len, chunks):
-                cloud = scan_to_cloud(scan, source, self.task.preprocess.inputs, self.unit)
-                cloud["index"] += num_rows
-                num_rows, num_usable = num_rows + len(scan), num_usable + len(cloud)
-                file.write(np.array((-1, 0), _RESULT).tobytes() * len(scan))
-                if len(cloud) and self.task.is_metric and not (self.unit or scan.unit):
-                    unit_check.add(cloud.coord)
-                yield cloud
-        if not num_usable:
-            raise InputError(f"{source} has no points {'with finite coordinates ' if num_rows else ''}to label")
+        def some_points() -> Iterator[Piece]:
+            num_rows = num_usable = 0
+            for piece in self.pieces(chunks, source):
+                num_rows, num_usable = num_rows + piece.num_rows, num_usable + len(piece.cloud)
+                yield piece
+            if not num_usable:
+                usable = "that have coordinates and are neither withheld nor noise" if num_rows else "to label"
+                raise InputError(f"{source} has no points {usable}")
+
+        return self.label_pieces(some_points(), source, scratch, advance)
+
+    def pieces(
+        self, chunks: Iterable[Scan], source: str, frame: Frame | None = None, is_reported: bool = True
+    ) -> Iterator[Piece]:
+        """One file's chunks. Without a `frame`, its own is used. `is_reported` also checks a unit that is assumed."""
+        num_flagged, unit_check = 0, UnitCheck(source, self.checkpoint)
+        for scan in filter(len, chunks):
+            frame = frame or frame_of(scan, source, self.unit)
+            cloud = scan_to_cloud(scan, source, self.task.preprocess.inputs, frame, self.noise_codes)
+            if len(cloud) < len(scan):
+                num_flagged += int(is_flagged(scan, self.noise_codes).sum())
+            if len(cloud) and is_reported and self.task.is_metric and frame.is_assumed:
+                unit_check.add(cloud.coord)
+            yield Piece(scan, cloud, len(scan))
         unit_check.finish()
+        if num_flagged and is_reported:
+            _log.info("Withheld or noise in %s, and left unlabelled: %s", source, f"{num_flagged:,}")
+
+    @contextmanager
+    def label_pieces(
+        self,
+        pieces: Iterable[Piece],
+        source: str,
+        scratch: Path | None = None,
+        advance: Progress = no_progress,
+        span: np.ndarray | None = None,
+    ) -> Iterator[Results]:
+        """Like `label_chunks`, for the pieces of a scene, whose rows are counted through. `span` is `Room.write`'s."""
+        with scratch_folder(scratch) as folder:
+            path = folder / "results"
+            scan = ScanToLabel(_numbered(pieces, source, path), source, folder, self.memory, advance, span)
+            with suppress(_NoPointsError):
+                for rows, probabilities in self.task.predict(self.predictor, scan):
+                    confidence, class_number = probabilities.max(1)
+                    class_number[confidence == 0] = -1
+                    results = np.memmap(path, _RESULT, "r+")  # mapped anew each time, so that its pages do not pile up
+                    results["class_number"][rows] = class_number.numpy()
+                    results["confidence"][rows] = confidence.numpy()
+                    del results, rows, probabilities
+            num_rows = 1 if self.task.per_cloud else path.stat().st_size // _RESULT.itemsize
+            yield (
+                lambda rows: (
+                    np.array(np.memmap(path, _RESULT, "r", shape=num_rows)[rows]) if num_rows else NO_LABEL[None][:0]
+                )
+            )
+
+
+def _numbered(pieces: Iterable[Piece], source: str, results: Path) -> Iterator[Cloud]:
+    """The clouds, with `index` as their rows among all. Each row gets a blank in `results`."""
+    num_rows = num_usable = 0
+    with results.open("wb") as file:
+        for _, cloud, own_rows in pieces:
+            cloud["index"] += num_rows
+            num_rows, num_usable = num_rows + own_rows, num_usable + len(cloud)
+            if num_rows > MAX_POINTS:
+                raise InputError(f"{source} has more points than the limit of {MAX_POINTS:,}")
+            file.write(NO_LABEL.tobytes() * own_rows)
+            yield cloud
+    if not num_usable:
+        raise _NoPointsError
 
 
 def predict(

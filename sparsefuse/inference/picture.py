@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps, get_data_path
+from matplotlib.colors import to_rgb
 from PIL import Image, ImageDraw, ImageFont
 
+from sparsefuse.io import asprs
 from sparsefuse.io.files import atomic
 
 MAX_POINTS = 400_000
@@ -23,6 +25,14 @@ def palette(classes: int) -> np.ndarray:
     return np.r_[np.resize(np.r_[shades[:20:2], shades[1:20:2], shades[20:]], (classes, 3)), [_UNLABELLED]]
 
 
+def palette_for(values: Sequence[int]) -> np.ndarray:
+    """`palette`, with the usual colours if the classes' label values are ASPRS codes."""
+    colors = palette(len(values))
+    for number, value in enumerate(values if asprs.are_asprs(values) else ()):
+        colors[number] = to_rgb(asprs.CLASSES[value][1]) if value in asprs.CLASSES else colors[number]
+    return colors
+
+
 def save_picture(
     path: Path,
     title: str,
@@ -31,11 +41,16 @@ def save_picture(
     predicted: np.ndarray,
     classes: Sequence[str],
     truth: np.ndarray | None = None,
+    colors: np.ndarray | None = None,
 ) -> None:
-    """The input and the prediction from above one corner; with a `truth`, also that and a map of the errors."""
-    rows = np.random.default_rng(0).choice(len(coord), min(len(coord), MAX_POINTS), replace=False)
+    """The input and the prediction from above one corner, and then in plan view.
+
+    With a `truth`, that and a map of the errors take the plan's place. `colors` replace the `palette`.
+    """
+    rows = np.arange(0, len(coord), -(-len(coord) // MAX_POINTS))
     shown, across, up = _view(coord[rows] - coord[rows].min(0))
-    rows, colors, pixels = rows[shown], palette(len(classes)), _rasterize(across, up)
+    rows, pixels = rows[shown], _rasterize(across, up)
+    colors = palette(len(classes)) if colors is None else colors
     if color is None:
         low, high = np.percentile(coord[rows, 2], [1, 99])
         panels = {"Input, by height": colormaps["viridis"]((coord[rows, 2] - low) / max(high - low, 1e-9))}
@@ -49,10 +64,15 @@ def save_picture(
     if truth is not None:
         panels["Errors, in red"] = np.where(((truth != predicted) & (truth >= 0))[rows, None], _WRONG, _RIGHT)
 
-    images = {name: _as_bytes(np.r_[shades[:, :3], [[1, 1, 1]]])[pixels] for name, shades in panels.items()}
+    shades = {name: _as_bytes(np.r_[values[:, :3], [[1, 1, 1]]]) for name, values in panels.items()}
+    images = {name: values[pixels] for name, values in shades.items()}
+    if truth is None:
+        order = coord[rows, 2].argsort()
+        plan = np.append(order, -1)[_rasterize(*(coord[rows[order], :2] - coord[rows[0], :2]).T)]
+        images |= {f"{name}, from above": values[plan] for name, values in shades.items()}
     page = _lay_out(title, images, [legend[number] for number in sorted(legend)[:_MAX_CLASSES_SHOWN]])
     with atomic(path) as partial:
-        page.save(partial, "png")
+        page.save(partial, "png", compress_level=1)
 
 
 def _lay_out(title: str, panels: dict[str, np.ndarray], legend: list[tuple[str, np.ndarray]]) -> Image.Image:

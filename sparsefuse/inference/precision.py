@@ -13,13 +13,16 @@ from sparsefuse.inference.predictor import Predictor
 from sparsefuse.ops.dispatch import has_fast_bfloat16
 
 _PROBES = 8  # windows that are labelled in both types
-_MIN_WINDOWS = 150  # that a scan's points must fill, for the probes to repay their time
+# What a scan must cover and hold, for the probes to repay their time.
+_MIN_WINDOWS, _MIN_POINTS = 100, 1_000_000
 _ALLOWED = 0.001  # share of the labels that may differ
 
 
 def fastest_that_agrees(predictor: Predictor, room: Room) -> Predictor:
     """The predictor in bfloat16 if that is allowed, faster and gives this room the same labels, or else as it is."""
-    is_large = len(room) >= _MIN_WINDOWS * predictor.preprocess.points
+    blocks = cast(Blocks, predictor.preprocess)
+    covered_area = len(np.unique(room.cells.runs[0])) * room.cells.cell_size**2
+    is_large = covered_area >= _MIN_WINDOWS * blocks.size**2 and len(room) >= _MIN_POINTS
     if not (predictor.may_use_bfloat16 and is_large and torch.device(predictor.device).type == "cpu"):
         return predictor
     model = cast(Optimized, predictor.model).model

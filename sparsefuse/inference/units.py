@@ -13,7 +13,7 @@ _WARN_RATIO, _REFUSE_RATIO = 2.5, 8
 _REFUSE_SPARSEST_RATIO = 2  # the same for its sparsest, where thinning makes that the higher limit
 _REFUSE_AT_ONCE_RATIO = 400  # in the first chunk alone, which no order of a file's points explains
 _PATCH_POINTS = 20_000
-_ADVICE = "give its unit with --unit mm, cm, ft or km, or insist with --unit m"
+_ADVICE = "give its unit with --unit mm, cm, ft, km or deg, or insist with --unit m"
 _log = logging.getLogger(__name__)
 
 
@@ -47,7 +47,7 @@ class UnitCheck:
         if self.trained and spacing > max(_REFUSE_RATIO * self.trained, _REFUSE_SPARSEST_RATIO * self.sparsest):
             raise InputError(f"{self._finding()}: {_ADVICE}")
         if self.count >= 1000 and self.width < self.trained:
-            raise InputError(f"{self.source} is only {self.width:.3g} across. Unless it is in degrees, {_ADVICE}")
+            raise InputError(f"{self.source} is only {self.width:.3g} across: {_ADVICE}")
         if self.trained and spacing > max(_WARN_RATIO * self.trained, self.sparsest):
             _log.warning("Expect poorer labels: %s. Either it is that sparse, or it needs a --unit", self._finding())
         else:

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from sparsefuse import io
 from sparsefuse.errors import InputError
-from sparsefuse.inference.picture import palette
+from sparsefuse.inference.picture import palette_for
 
 
 def view(path: str | Path, field: str = "prediction") -> None:
@@ -32,7 +32,7 @@ def colored_cloud(path: str | Path, field: str) -> Any:
     values, numbers = np.unique(scan.values(field)[finite], return_inverse=True)
     if len(values) > 60:
         raise InputError(f"the field '{field}' has {len(values):,} values, too many for labels")
-    colors, xyz = palette(len(values)), scan.xyz[finite]
+    colors, xyz = palette_for(values.tolist() if values.dtype.kind in "fiu" else range(len(values))), scan.xyz[finite]
     swatches = (Text.assemble(("■ ", to_hex(color)), str(value)) for value, color in zip(values, colors, strict=False))
     Console().print(*swatches, sep="   ")
     cloud = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(xyz - xyz.mean(0)))  # GL draws in float32

@@ -10,7 +10,7 @@ from sparsefuse.errors import InputError
 from sparsefuse.io.chunks import Columns, scan_chunks
 from sparsefuse.io.columns import Header, infer_header
 from sparsefuse.io.format import Chunking, Format
-from sparsefuse.io.scan import Scan
+from sparsefuse.io.scan import Scan, distinct_names
 
 _TRIPLES = {
     ("x", "y", "z"): ("xyz", "coord", "coords", "points", "pos"),
@@ -70,12 +70,14 @@ def write(path: Path, scan: Scan, suffix: str) -> None:
     color = scan.own_rgb()
     with path.open("wb") as file:
         if suffix == ".npz":
-            arrays = {"xyz": scan.xyz, **({} if color is None else {"rgb": color}), **scan.fields}
+            names = distinct_names(scan.fields, ("xyz", "rgb", "file", "allow_pickle"))  # two are `savez`'s own
+            arrays = {"xyz": scan.xyz} | ({} if color is None else {"rgb": color})
+            arrays |= dict(zip(names, scan.fields.values(), strict=True))
             np.savez(file, **arrays)  # type: ignore[arg-type]
             return
         columns = dict(zip("xyz", scan.xyz.T, strict=True))
         columns |= {} if color is None else dict(zip(("red", "green", "blue"), color.T, strict=True))
-        columns |= scan.fields
+        columns |= dict(zip(distinct_names(scan.fields, columns), scan.fields.values(), strict=True))
         dtype = [(name, values.dtype, values.shape[1:]) for name, values in columns.items()]
         np.save(file, np.rec.fromarrays(list(columns.values()), dtype).view(dtype, np.ndarray))
 

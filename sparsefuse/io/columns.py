@@ -1,4 +1,4 @@
-"""Tables of numbers: reading them, and telling what their columns are when they have no names."""
+"""Tables of numbers: reading and writing them, and telling what their columns are when they have no names."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -32,6 +32,14 @@ def read_rows(file: IO[bytes] | Sequence[bytes], count: int, width: int) -> np.n
     if rows.shape[1] != width:
         raise InputError(f"its header names {width} columns, but its rows have {rows.shape[1]}")
     return rows
+
+
+def write_rows(file: IO[bytes], columns: Sequence[np.ndarray], separator: str = " ") -> None:
+    """Each number is written with the fewest digits that read back as it."""
+    import pyarrow.csv  # binary files, which are the usual ones, need not wait for it to load
+
+    table = pyarrow.table([np.ascontiguousarray(column) for column in columns], list(map(str, range(len(columns)))))
+    pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False, delimiter=separator))
 
 
 def infer_header(columns: Sequence[np.ndarray], is_pts: bool = False) -> Header:

@@ -22,11 +22,26 @@ _HEADER_WORD = re.compile(r"^//\w|\b(lat|latitude|lon|longitude|id|x|y)\b", re.I
 _MAX_PREAMBLE = 200  # lines in which the points must start
 
 
+class NoPointsError(InputError):
+    """The text is something other than a scan."""
+
+
 class Dialect(NamedTuple):
     separator: str
     decimal: str
     is_number: list[bool]  # for each column
     preamble: list[str]  # the lines ahead of the first point
+
+    @property
+    def field_columns(self) -> list[int]:
+        """Those that the preamble names as something other than coordinates and colour."""
+        names = next(filter(None, map(_column_names, reversed(self.preamble))), [])
+        if not names:
+            return []
+        fields = Scan.from_columns(dict.fromkeys(names, np.empty(0))).fields
+        return [
+            n for n, name in enumerate(names[: len(self.is_number)]) if {name, name.removeprefix("scalar_")} & {*fields}
+        ]
 
     @property
     def stated_count(self) -> int | None:
@@ -51,7 +66,7 @@ def read_dialect(path: Path) -> Dialect | None:
     filled = [line for line in top.split("\n") if line.strip() not in ("", "0")]
     if top.strip() and len(filled) <= 1 and all(map(_column_names, filled)):
         return None
-    raise InputError(f"none of its first {_MAX_PREAMBLE} lines is a row of numbers, with at least x, y and z")
+    raise NoPointsError(f"none of its first {_MAX_PREAMBLE} lines is a row of numbers, with at least x, y and z")
 
 
 def find_header(dialect: Dialect, is_pts: bool, columns: Sequence[np.ndarray]) -> Header:
@@ -76,6 +91,26 @@ def find_header(dialect: Dialect, is_pts: bool, columns: Sequence[np.ndarray]) -
     if len(cells) == width and all(cells) and (dialect.separator != " " or _HEADER_WORD.search(last_line)):
         return Header(cells)  # it lacks x, y or z, and reading the scan will say so
     return infer_header(columns[:width], is_pts)
+
+
+def is_other_content(path: Path) -> bool:
+    """Whether a text file is a note or a table of something else. A scan that is only damaged is not."""
+    if path.suffix.lower() in (".xyz", ".pts"):
+        return False
+    try:
+        dialect = read_dialect(path)
+    except (InputError, OSError) as error:
+        return isinstance(error, NoPointsError)
+    if dialect is None:
+        return path.stat().st_size == 0
+    if any(map(_column_names, dialect.preamble)):
+        return False
+    try:
+        columns = [np.zeros(1)] * len(dialect.is_number)
+        find_header(dialect, False, columns).scan(columns)
+    except InputError:  # its header names other things than x, y and z
+        return True
+    return not all(dialect.is_number[:3])
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -1,5 +1,6 @@
 """E57, through pye57. The scans of a file are joined, each moved by its pose."""
 
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -64,16 +65,52 @@ def _read_scan(library: Any, image: Any, header: Any) -> dict[str, np.ndarray]:
         distance, azimuth, elevation = (values.pop(name) for name in _SPHERICAL)
         across, state = distance * np.cos(elevation), "sphericalInvalidState"
         xyz = np.column_stack([across * np.cos(azimuth), across * np.sin(azimuth), distance * np.sin(elevation)])
-    if header.has_pose():
-        xyz = xyz @ header.rotation_matrix.T + header.translation
+    if rotation := _numbers(header.node, "pose/rotation", "wxyz"):
+        xyz = xyz @ _rotation_matrix(np.array(rotation)).T
+    xyz += _numbers(header.node, "pose/translation", "xyz") or 0
     xyz[values.pop(state, np.zeros(len(xyz))) != 0] = np.nan
     columns = dict(zip("xyz", xyz.T, strict=True))
-    if (
-        set(_COLOR) <= set(values)
-        and (rgb := to_rgb(np.column_stack([values.pop(name) for name in _COLOR]))) is not None
-    ):
-        columns |= dict(zip(("red", "green", "blue"), rgb.T, strict=True))
+    if set(_COLOR) <= set(values):
+        color = np.column_stack([values.pop(name) for name in _COLOR])
+        if (rgb := _to_rgb(color, _color_range(header.node, prototype[_COLOR[0]]))) is not None:
+            columns |= dict(zip(("red", "green", "blue"), rgb.T, strict=True))
     return columns | values
+
+
+def _numbers(scan: Any, path: str, names: Iterable[str]) -> list[float] | None:
+    """The children of a scan's node by name, since a file may hold them in any order. None if one is missing."""
+    node = scan
+    for step in path.split("/"):
+        if not node.isDefined(step):
+            return None
+        node = node[step]
+    if not all(map(node.isDefined, names)):
+        return None
+    return [getattr(node[name], "scaledValue", node[name].value)() for name in names]
+
+
+def _rotation_matrix(quaternion: np.ndarray) -> np.ndarray:
+    """From w, x, y and z. Some programs write all zeros for no rotation."""
+    w, x, y, z = quaternion / (np.linalg.norm(quaternion) or 1)
+    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+    return np.eye(3) + 2 * w * cross + 2 * cross @ cross
+
+
+def _color_range(scan: Any, channel: Any) -> list[float]:
+    """The lowest and highest value that the scan declares, or else that its type of a channel has."""
+    stated = _numbers(scan, "colorLimits", ("colorRedMinimum", "colorRedMaximum"))
+    return stated or [
+        getattr(channel, f"scaled{end.title()}", getattr(channel, end))() for end in ("minimum", "maximum")
+    ]
+
+
+def _to_rgb(color: np.ndarray, declared: list[float]) -> np.ndarray | None:
+    """By the declared range, unless the values leave it, or it is only that of a type too wide to mean anything."""
+    low, high = declared
+    is_8_bits_in_16 = high == 65535 and color.max() <= 255
+    if low <= color.min() and color.max() <= high <= 65535 and low < high and not is_8_bits_in_16:
+        return to_rgb(((color - low) * (255 / (high - low))).round().astype(np.uint8))
+    return to_rgb(color)
 
 
 FORMAT = Format(read)

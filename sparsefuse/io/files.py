@@ -2,15 +2,16 @@
 
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from zipfile import BadZipFile
 
 from sparsefuse.errors import InputError
-from sparsefuse.io.format import Chunking, Format, NewFields
+from sparsefuse.io.format import Chunking, Format, NewFields, Stated
 from sparsefuse.io.scan import Scan
+from sparsefuse.io.scratch import scratch_folder
 
 # Each suffix, and the module here that declares its `FORMAT`.
 FORMATS = {
@@ -25,7 +26,7 @@ def read(path: str | Path) -> Scan:
         return format.read(Path(path))
 
 
-def read_chunks(path: str | Path, chunking: Chunking = Chunking()) -> Iterator[Scan]:  # noqa: B008
+def read_chunks(path: str | Path, chunking: Chunking = Chunking()) -> Generator[Scan, None, None]:  # noqa: B008
     """The scan in pieces of about a million points. A format that cannot be read so comes in one piece."""
     with _reading(path := Path(path)) as format:
         if format.read_chunks is None:
@@ -38,6 +39,12 @@ def read_surface(path: Path, count: int, seed: int) -> Scan:
     """`count` points drawn from a mesh's faces, with their normals. Any other file gives its own points."""
     with _reading(path) as format:
         return format.sample_surface(path, count, seed) if format.sample_surface else format.read(path)
+
+
+def read_stated(path: Path) -> Stated | None:
+    """None for a format whose header states no bounds."""
+    with _reading(path) as format:
+        return format.stated(path) if format.stated else None
 
 
 def write(path: str | Path, scan: Scan) -> None:
@@ -69,28 +76,6 @@ def is_scan(path: Path) -> bool:
     return path.suffix.lower() in FORMATS
 
 
-def find(paths: Iterable[str | Path]) -> list[tuple[Path, Path]]:
-    """Each file, and each scan under each folder, beside its path from that folder. Hidden ones are passed over."""
-    found = []
-    for path in map(Path, paths):
-        if not path.is_dir():
-            found.append((path, Path(path.name)))
-            continue
-        inside = [
-            (file, file.relative_to(path)) for file in sorted(path.rglob("*")) if is_scan(file) and file.is_file()
-        ]
-        inside = [
-            (file, short)
-            for file, short in inside
-            if not any(part.startswith((".", "__")) for part in short.parts)
-            and not file.stem.lower().startswith(("readme", "license", "licence"))
-        ]
-        if not inside:
-            raise InputError(f"'{path}' holds no scans, which end in: {', '.join(FORMATS)}")
-        found += inside
-    return found
-
-
 @contextmanager
 def _reading(path: Path) -> Iterator[Format]:
     """The format of `path`. What goes wrong inside is blamed on the file."""
@@ -104,34 +89,46 @@ def _reading(path: Path) -> Iterator[Format]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Path]:
-    """The place to write a scan to, which then becomes `path`. What goes wrong inside is blamed on the file."""
+def writing(path: Path, name: Path | None = None) -> Iterator[Path]:
+    """The place to write a scan to, which then becomes `path`. What goes wrong inside is blamed on it, or `name`."""
     check_writable(path)
-    with atomic(path) as partial, _blamed(f"cannot write '{path}'", ""):
-        yield partial
+    with atomic(path) as partial:
+        with _blamed(f"cannot write '{name or path}'", ""):
+            yield partial
+        for written, companion in zip(companions(partial), companions(path), strict=True):
+            _publish(written, companion) if written.exists() else companion.unlink(missing_ok=True)
+
+
+def companions(path: Path) -> list[Path]:
+    """The files that belong to a scan beside its own. PTS has fixed columns, so its other fields are in one."""
+    return [path.with_name(f"{path.name}.fields")] if path.suffix.lower() == ".pts" else []
 
 
 def check_writable(path: Path) -> None:
     if format_of(path).write is None:
         raise InputError(f"cannot write '{path}': {path.suffix} is only read. Use .ply or .laz")
+    if path.name.lower().endswith(".copc.laz"):
+        raise InputError(f"cannot write '{path}': the copy has no COPC index, so leave '.copc' out of its name")
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """A hidden neighbour of `path`, which replaces it once the block has ended well and the data is on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):  # a full disk does not say where
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        raise
-    finally:
-        partial.unlink(missing_ok=True)
+    """A hidden file of the same name, which replaces `path` once the block has ended well and the data is on disk."""
+    with scratch_folder(path.parent) as folder:
+        partial = folder / path.name
+        try:
+            yield partial
+            _publish(partial, path)
+        except OSError as error:
+            if error.errno and error.filename in (None, str(partial)):  # a full disk does not say where
+                raise OSError(error.errno, error.strerror, str(path)) from None
+            raise
+
+
+def _publish(written: Path, path: Path) -> None:
+    with written.open("rb+") as file:
+        os.fsync(file.fileno())
+    written.replace(path)
 
 
 def format_of(path: Path) -> Format:
@@ -148,8 +145,9 @@ def _blamed(subject: str, guess: str) -> Iterator[None]:
         raise InputError(f"{subject}: {error}") from None
     except MemoryError:
         raise InputError(f"{subject}: it states or holds more than fits in memory") from None
-    except Exception as error:
+    except BaseException as error:  # a panic in lazrs is no `Exception`
         plain = (ValueError, TypeError, LookupError, EOFError, OverflowError, RuntimeError, struct.error, BadZipFile)
-        if not (isinstance(error, plain) or type(error).__module__.startswith(("laspy", "lazrs", "_csv", "zlib"))):
+        libraries = ("laspy", "lazrs", "pyo3", "_csv", "zlib")
+        if not (isinstance(error, plain) or type(error).__module__.startswith(libraries)):
             raise
         raise InputError(f"{subject}: {guess}{' '.join(str(error).split())[:200]}") from error

@@ -10,9 +10,9 @@ import numpy as np
 from pypcd4 import Encoding, MetaData, PointCloud
 
 from sparsefuse.errors import InputError
-from sparsefuse.io.columns import read_rows
+from sparsefuse.io.columns import read_rows, write_rows
 from sparsefuse.io.format import Format
-from sparsefuse.io.scan import MAX_POINTS, Scan, check_count, narrowed, numeric
+from sparsefuse.io.scan import MAX_POINTS, Scan, check_count, distinct_names, narrowed, numeric
 
 _SHIFTS = np.array([16, 8, 0], np.uint32)
 _LZF_GAIN = 100  # no LZF stream unpacks to more than 88 times its size
@@ -54,6 +54,8 @@ def read(path: Path) -> Scan:
     color = None
     for name, count in zip(header.fields, header.count, strict=True):
         values, flat = flat[0] if count == 1 else np.column_stack(flat[:count]), flat[count:]
+        if count > 1 and header.data not in (Encoding.ASCII, Encoding.BINARY):
+            values = values.T.reshape(-1, count)  # pypcd4 cuts a field's block into columns, but it holds whole rows
         if name.lower() in ("rgb", "rgba") and count == 1:
             kind = dtype[name]
             bits = values.astype("f4").view("u4") if kind.kind == "f" else values.astype("i8").astype("u4")
@@ -65,19 +67,29 @@ def read(path: Path) -> Scan:
 
 
 def write(path: Path, scan: Scan, suffix: str) -> None:
+    """Coordinates that float32 would round are written as text, since Open3D reads binary doubles as zeros."""
     layout = scan.layout if isinstance(scan.layout, Layout) and scan.layout.header.points == len(scan) else None
     columns = dict(zip("xyz", narrowed(scan.xyz, "f4").T, strict=True))
+    is_binary = columns["x"].dtype == np.float32
     if scan.rgb is not None or (layout and layout.color):
         name, kind, top = layout.color if layout and layout.color else ("rgb", np.dtype("f4"), np.uint32(0))
         rgb = np.zeros((len(scan), 3), np.uint8) if scan.rgb is None else scan.rgb
-        columns[name] = ((rgb << _SHIFTS).sum(1, dtype=np.uint32) | top).view("f4" if kind.kind == "f" else "u4")
-    columns |= {re.sub(r"\W", "_", name): numeric(name, values, "PCD") for name, values in scan.fields.items()}
+        columns[name] = ((rgb << _SHIFTS).sum(1, dtype=np.uint32) | top).view(
+            "f4" if kind.kind == "f" and is_binary else "u4"
+        )
+    names = distinct_names((re.sub(r"\W", "_", name, flags=re.ASCII) for name in scan.fields), {*columns, "_", "rgb"})
+    for name, (own_name, values) in zip(names, scan.fields.items(), strict=True):
+        columns[name] = numeric(own_name, values, "PCD")
+    sizes = {name: values.itemsize for name, values in columns.items()}
+    if layout and layout.header.data == Encoding.ASCII and not is_binary:  # PCL wants the types that it declared
+        declared = dict(zip(layout.header.fields, layout.header.size, strict=True))
+        sizes |= {axis: max(4, declared.get(axis, 8)) for axis in "xyz"}
     shape = (
         {"width": len(scan)} if layout is None else layout.header.model_dump(include={"width", "height", "viewpoint"})
     )
     header = MetaData(
         fields=tuple(columns),
-        size=tuple(values.itemsize for values in columns.values()),
+        size=tuple(sizes.values()),
         type=tuple(values.dtype.kind.upper() for values in columns.values()),
         count=tuple(int(np.prod(values.shape[1:])) for values in columns.values()),
         points=len(scan),
@@ -85,7 +97,11 @@ def write(path: Path, scan: Scan, suffix: str) -> None:
     )
     flat = [column for values in columns.values() for column in (values.T if values.ndim > 1 else [values])]
     with path.open("wb") as file:
-        PointCloud(header, np.rec.fromarrays(flat, header.build_dtype())).save(file, Encoding.BINARY)
+        file.write(header.compose_header(Encoding.BINARY if is_binary else Encoding.ASCII).encode())
+        if is_binary:
+            file.write(np.rec.fromarrays(flat, header.build_dtype()).data)
+        else:
+            write_rows(file, flat)
 
 
 FORMAT = Format(read, write)

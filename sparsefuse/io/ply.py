@@ -13,9 +13,9 @@ import numpy as np
 
 from sparsefuse.errors import InputError
 from sparsefuse.io.chunks import Columns, scan_chunks
-from sparsefuse.io.columns import Header, read_rows
+from sparsefuse.io.columns import Header, read_rows, write_rows
 from sparsefuse.io.format import Chunking, Format
-from sparsefuse.io.scan import Scan, check_count, narrowed, numeric
+from sparsefuse.io.scan import Scan, check_count, distinct_names, narrowed, numeric
 
 _NAMES = {
     "i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort", "i4": "int", "u4": "uint", "f4": "float", "f8": "double"
@@ -23,6 +23,8 @@ _NAMES = {
 _TYPES = {name: code for code, name in _NAMES.items()}
 _ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _CRS, _UNIT = "comment crs ", "comment metres_per_unit "
+# A line of over 1,024 characters crashes Open3D. No piece ends beside a space, which reading would strip.
+_CRS_PIECE = re.compile(r".{1,200}(?<! )(?! )")
 
 
 class _Element(NamedTuple):
@@ -73,8 +75,8 @@ def _open_vertices(file: IO[bytes]) -> tuple[Header, np.dtype, Layout]:
     if any(kind == "list" for kind, _ in properties):
         raise InputError("its vertices have a list property, which is not supported")
     dtype = np.dtype([(name, _type(kind, _ORDERS[encoding])) for kind, name in properties])
-    stated = {key: line.removeprefix(key) for line in comments for key in (_CRS, _UNIT) if line.startswith(key)}
-    unit = tuple(map(float, stated[_UNIT].split())) if _UNIT in stated else None
+    stated = {key: [line.removeprefix(key) for line in comments if line.startswith(key)] for key in (_CRS, _UNIT)}
+    unit = tuple(map(float, stated[_UNIT][-1].split())) if stated[_UNIT] else None
     layout = Layout(
         encoding,
         comments=tuple(line for line in comments if not line.startswith((_CRS, _UNIT))),
@@ -83,7 +85,10 @@ def _open_vertices(file: IO[bytes]) -> tuple[Header, np.dtype, Layout]:
         after=(_lines(later), b""),
         size=vertex.size,
     )
-    return Header(layout.names, {"crs": stated.get(_CRS), "unit": unit}), dtype, layout
+    metadata: dict[str, Any] = {"crs": "".join(stated[_CRS]) or None}
+    if unit:
+        metadata |= {"unit": unit, "height_unit": unit[1] if unit[1] != unit[0] else None}
+    return Header(layout.names, metadata), dtype, layout
 
 
 def _vertex_blocks(file: IO[bytes], dtype: np.dtype, layout: Layout, block_size: int) -> Iterator[Columns]:
@@ -115,17 +120,20 @@ def write(path: Path, scan: Scan, suffix: str) -> None:
     color = scan.own_rgb() if is_same_file else scan.rgb
     columns = dict(zip("xyz", narrowed(scan.xyz, "f4").T, strict=True))
     columns |= {} if color is None else dict(zip(("red", "green", "blue"), color.T, strict=True))
-    for name, values in scan.flat_fields().items():
+    fields = scan.flat_fields()
+    plain_names = (re.sub(r"\s", "_", name) for name in fields)
+    kept_names = {*layout.names, "nx", "ny", "nz", "alpha"} - {*columns}
+    names = distinct_names(name if name in kept_names else f"scalar_{name}" for name in plain_names)
+    for column_name, (name, values) in zip(names, fields.items(), strict=True):
         values = numeric(name, values, "PLY")
         if values.dtype.str[1:] not in _NAMES:
             if values.max(initial=0) > 2**53 or values.min(initial=0) < -(2**53):
                 raise InputError(f"PLY cannot hold the 64-bit integers of the field '{name}'")
             values = narrowed(values.astype("f8"), "i4")
-        name = re.sub(r"\s", "_", name)
-        columns[name if name in (*layout.names, "nx", "ny", "nz", "alpha") else f"scalar_{name}"] = values
+        columns[column_name] = values
     comments = list(layout.comments)
     if scan.crs:
-        comments.append(_CRS + " ".join(scan.crs.split()))
+        comments += [_CRS + piece for piece in _CRS_PIECE.findall(" ".join(scan.crs.split()))]
     if scan.unit:
         comments.append(_UNIT + " ".join(map(str, scan.unit)))
     header = [
@@ -137,10 +145,7 @@ def write(path: Path, scan: Scan, suffix: str) -> None:
     with path.open("wb") as file:
         file.write("\n".join(header).encode("utf-8", "surrogateescape") + layout.before[1])
         if layout.encoding == "ascii":
-            import pyarrow.csv  # binary files, which are the usual ones, need not wait for it to load
-
-            table = pyarrow.table({name: narrowed(values, "f8") for name, values in columns.items()})
-            pyarrow.csv.write_csv(table, file, pyarrow.csv.WriteOptions(include_header=False, delimiter=" "))
+            write_rows(file, [narrowed(values, "f8") for values in columns.values()])
         else:
             dtype = [(name, values.dtype.newbyteorder(_ORDERS[layout.encoding])) for name, values in columns.items()]
             file.write(np.rec.fromarrays(list(columns.values()), dtype).data)

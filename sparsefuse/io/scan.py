@@ -1,8 +1,9 @@
 """A scan in memory, whatever its format."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ MAX_POINTS = 2**31 - 1
 UNITS = {"m": 1.0, "cm": 0.01, "mm": 0.001, "km": 1000.0, "ft": 0.3048, "us-ft": 1200 / 3937, "in": 0.0254}
 _COLORS = [("red", "green", "blue"), ("r", "g", "b"), ("diffusered", "diffusegreen", "diffuseblue"), ("rf", "gf", "bf")]
 _NORMALS = [("nx", "ny", "nz"), ("normalx", "normaly", "normalz")]
+_DEGREES = ("lon", "long", "lng", "longitude"), ("lat", "latitude")
 _AXES = [
-    (axis, *words, *(form.format(axis) for form in ("p{}", "pos{}", "position{}", "point{}", "coord{}", "{}coord")))
+    (axis, *(form.format(axis) for form in ("p{}", "pos{}", "position{}", "point{}", "coord{}", "{}coord")), *words)
     for axis, *words in (
-        ("x", "easting", "east", "e"),
-        ("y", "northing", "north", "n"),
-        ("z", "elevation", "height", "h"),
+        ("x", "easting", "east", "e", *_DEGREES[0]),
+        ("y", "northing", "north", "n", *_DEGREES[1]),
+        ("z", "elevation", "height", "h", "altitude", "alt"),
     )
 ]
 _WITH_UNIT = re.compile(r"(.*?)\s*[(\[](.+)[)\]]")
@@ -37,6 +39,7 @@ class Scan:
     layout: Any = None  # what else its format needs to write the file back as it was
     doubt: str = ""  # why unnamed columns were not taken for colour
     color_peak: float | None = None  # in a chunk of a file: the whole file's highest colour value, which sets its depth
+    height_unit: float | None = None  # metres in a unit of z, if the file states that apart from the horizontal one
 
     def __post_init__(self) -> None:
         self.xyz = np.asarray(self.xyz, np.float64)
@@ -68,8 +71,11 @@ class Scan:
                 short = name.removeprefix("scalar_")
                 fields[name if short in columns else short] = values
         stored = np.column_stack([columns[name] for name in colors]) if colors else None
-        units = [UNITS.get(found[2].lower()) if (found := _WITH_UNIT.fullmatch(name)) else None for name in axes]
-        rest.setdefault("unit", (units[0], units[2] or units[0]) if units[0] else None)
+        horizontal, _, height = (
+            UNITS.get(found[2].lower()) if (found := _WITH_UNIT.fullmatch(name)) else None for name in axes
+        )
+        unit = (horizontal, height or horizontal) if horizontal else None
+        rest = {"unit": (nan, height or 1.0) if _key(axes[0]) in _DEGREES[0] else unit, "height_unit": height} | rest
         return cls(np.column_stack([columns[name] for name in axes]), stored, fields, stored_rgb=stored, **rest)
 
     def find(self, name: str) -> str | None:
@@ -83,6 +89,19 @@ class Scan:
     def with_fields(self, fields: Mapping[str, np.ndarray]) -> "Scan":
         """A copy with more fields. One that it has already, in any spelling, gets the new values."""
         return replace(self, fields=self.fields | {self.find(name) or name: values for name, values in fields.items()})
+
+    def annotated(self, fields: Mapping[str, np.ndarray]) -> "Scan":
+        """Like `with_fields`, but the fields that those would replace stay, under their `original_names`."""
+        renames = original_names(fields, self.fields)
+        kept = {renames.get(name, name): values for name, values in self.fields.items()}
+        return replace(self, fields=kept).with_fields(fields)
+
+    def take(self, rows: Any) -> "Scan":
+        """A copy with only those rows."""
+        rgb, stored = (None if color is None else color[rows] for color in (self.rgb, self.stored_rgb))
+        peak = self.color_peak or (None if self.stored_rgb is None else float(np.nanmax(self.stored_rgb, initial=0)))
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return replace(self, xyz=self.xyz[rows], rgb=rgb, stored_rgb=stored, fields=fields, color_peak=peak or None)
 
     def values(self, name: str) -> np.ndarray:
         """The field of that name in any spelling. It is an error if there is none."""
@@ -110,7 +129,8 @@ class Scan:
             if values.ndim == 1:
                 flat[name] = values
             else:
-                flat.update((f"{name}_{number}", column) for number, column in enumerate(values.T))
+                names = distinct_names((f"{name}_{n}" for n in range(values.shape[1])), {*self.fields, *flat})
+                flat.update(zip(names, values.T, strict=True))
         return flat
 
     def __len__(self) -> int:
@@ -120,6 +140,28 @@ class Scan:
 def match(name: str, names: Collection[str]) -> str | None:
     """The one of `names` that is `name`, in any letter case and with or without spaces and underscores."""
     return name if name in names else next((other for other in names if _key(other) == _key(name)), None)
+
+
+def distinct_names(names: Iterable[str], taken: Collection[str] = ()) -> list[str]:
+    """Each name, with `_2`, `_3` and so on after one that is taken or has come before."""
+    names, chosen = list(names), dict[str, None]()
+    for name in names:
+        candidate, number = name, 1
+        while candidate in taken or candidate in chosen or (number > 1 and candidate in names):
+            candidate = f"{name}_{(number := number + 1)}"
+        chosen[candidate] = None
+    return list(chosen)
+
+
+def original_names(new: Collection[str], existing: Collection[str]) -> dict[str, str]:
+    """A name for each existing field that one of the `new` ones would replace. Only `classification` is replaced."""
+    renames: dict[str, str] = {}
+    for name in new:
+        if name != "classification" and (spelling := match(name, existing)):
+            while match(name, [*existing, *new, *renames.values()]):
+                name = f"original_{name}"
+            renames[spelling] = name
+    return renames
 
 
 def to_rgb(color: np.ndarray, peak: float | None = None) -> np.ndarray | None:
@@ -145,9 +187,15 @@ def narrowed(values: np.ndarray, dtype: Any) -> np.ndarray:
     return cast if np.array_equal(cast, values, equal_nan=values.dtype.kind == "f") else values
 
 
+def as_numbers(values: np.ndarray) -> np.ndarray:
+    """Text that is all digits, as ids such as `007` are, as int64. Anything else stays as it is."""
+    is_digits = values.dtype.kind == "U" and (np.char.isdecimal(values) & (np.char.str_len(values) < 19)).all()
+    return values.astype(np.int64) if is_digits else values
+
+
 def numeric(name: str, values: np.ndarray, kind: str) -> np.ndarray:
     """A field for a binary format, which holds no text, flags or halves."""
-    if values.dtype.kind not in "fiub":
+    if (values := as_numbers(values)).dtype.kind not in "fiub":
         raise InputError(f"{kind} cannot hold the text in the field '{name}': write text or NumPy instead")
     wider = {"b1": "u1", "f2": "f4"}.get(values.dtype.str[1:], values.dtype.str[1:])
     return values.astype(wider, copy=False)

@@ -1,12 +1,9 @@
-"""Text scans: XYZ, PTS, CSV, TXT. Arrow parses them, a block of lines at a time."""
+"""Reading text scans: XYZ, PTS, CSV, TXT. Arrow parses them, a block of lines at a time."""
 
-import csv
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from io import StringIO
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -15,13 +12,26 @@ import pyarrow.csv
 
 from sparsefuse.errors import InputError
 from sparsefuse.io.chunks import Columns, load_blocks, save_blocks, scan_chunks
-from sparsefuse.io.dialect import BLANK_OR_COMMENT, END_OF_FILE, NUMBER, Dialect, find_header, open_text, read_dialect
+from sparsefuse.io.dialect import (
+    BLANK_OR_COMMENT,
+    END_OF_FILE,
+    NUMBER,
+    Dialect,
+    find_header,
+    is_other_content,
+    open_text,
+    read_dialect,
+)
+from sparsefuse.io.files import companions
 from sparsefuse.io.format import Chunking, Format, NewFields
 from sparsefuse.io.scan import Scan, check_count
+from sparsefuse.io.scratch import scratch_folder
+from sparsefuse.io.text_writer import write_chunks
 
 _NULLS = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL"]
 _PADDING = re.compile(r"(?<= ) +|^ +| +$", re.MULTILINE)
 _EDGE_SPACES = re.compile(r"^ +| +$", re.MULTILINE)
+_LOSSY_ID = re.compile(r" *(0\d+|\d{19,}) *")
 _CHARACTERS_PER_POINT = 16  # fewer than most rows have, so that a block holds no more points than were asked for
 
 
@@ -35,57 +45,53 @@ def read(path: Path) -> Scan:
     blocks: list[Columns] = _parse(path, dialect, Chunking().points, list)
     columns = [np.concatenate(pieces) for pieces in zip(*blocks, strict=True)]
     del blocks
-    return find_header(dialect, _is_pts(path), columns).scan(columns)
+    (scan,) = _with_companion_fields(path, iter([find_header(dialect, _is_pts(path), columns).scan(columns)]))
+    return scan
 
 
 def read_chunks(path: Path, chunking: Chunking) -> Iterator[Scan]:
     """The text is parsed once, into the spool."""
     if (dialect := read_dialect(path)) is None:
         return
-    with TemporaryDirectory(prefix="sparsefuse-") as scratch:
-        spool = chunking.spool or Path(scratch, "columns")
+    with scratch_folder() as scratch:
+        spool = chunking.spool or scratch / "columns"
         if not spool.exists():
             _parse(path, dialect, chunking.points, partial(save_blocks, spool))
-        yield from scan_chunks(partial(load_blocks, spool), partial(find_header, dialect, _is_pts(path)))
+        scans = scan_chunks(partial(load_blocks, spool), partial(find_header, dialect, _is_pts(path)))
+        yield from _with_companion_fields(path, scans)
+
+
+def _with_companion_fields(path: Path, scans: Iterator[Scan]) -> Iterator[Scan]:
+    """Adds the columns of the table beside a PTS, if there is one."""
+    if not (found := [file for file in companions(path) if file.exists()]):
+        yield from scans
+        return
+    table, start = pyarrow.csv.read_csv(found[0]), 0
+    for scan in scans:
+        rows, start = table.slice(start, len(scan)), start + len(scan)
+        if start <= len(table):
+            yield scan.with_fields(dict(zip(rows.column_names, _to_arrays(rows), strict=True)))
+    if start != len(table):
+        raise InputError(f"it has {start:,} points, but '{found[0].name}' has fields for {len(table):,}")
 
 
 def write(path: Path, scan: Scan, suffix: str) -> None:
-    _write_chunks(path, [scan], len(scan), suffix)
+    write_chunks(path, [scan], len(scan), suffix)
 
 
 def annotate(source: Path, target: Path, suffix: str, chunking: Chunking, new_fields: NewFields) -> None:
     def annotated() -> Iterator[Scan]:
         start = 0
         for scan in read_chunks(source, chunking):
-            yield scan.with_fields(new_fields(slice(start, start + len(scan)), scan.get))
+            yield scan.annotated(new_fields(slice(start, start + len(scan)), scan.get))
             start += len(scan)
 
     count = sum(map(len, read_chunks(source, chunking))) if suffix == ".pts" else None
-    _write_chunks(target, annotated(), count, suffix)
+    write_chunks(target, annotated(), count, suffix)
 
 
 def _is_pts(path: Path) -> bool:
     return path.suffix.lower() == ".pts"
-
-
-def _write_chunks(path: Path, scans: Iterable[Scan], count: int | None, suffix: str) -> None:
-    """CSV and TSV have a plain header. The others have CloudCompare's, and PTS a line with the `count` too."""
-    separator = {".csv": ",", ".tsv": "\t"}.get(suffix, " ")
-    options = pyarrow.csv.WriteOptions(include_header=False, delimiter=separator)
-    with path.open("wb") as file:
-        for number, scan in enumerate(scans):
-            columns = dict(zip("XYZ", scan.xyz.T, strict=True))
-            if (color := scan.own_rgb()) is not None:
-                columns |= dict(zip("RGB", color.T, strict=True))
-            columns |= scan.flat_fields()
-            if number == 0:
-                header = StringIO()
-                header.write("//" if separator == " " else "")
-                csv.writer(header, delimiter=separator, lineterminator="\n").writerow(columns)
-                header.write(f"{count}\n" if suffix == ".pts" else "")
-                file.write(header.getvalue().encode())
-            table = pyarrow.table({name: np.ascontiguousarray(values) for name, values in columns.items()})
-            pyarrow.csv.write_csv(table, file, options)
 
 
 def _parse[Result](path: Path, dialect: Dialect, points: int, consume: Callable[[Iterator[Columns]], Result]) -> Result:
@@ -132,9 +138,10 @@ def _columns(text: str, dialect: Dialect, stated_counts: list[int], strict: bool
         return "error"
 
     texts = {name: pyarrow.string() for name, is_number in zip(names, dialect.is_number, strict=True) if not is_number}
+    data = _arrow_buffer((text + "\n").encode())
     try:
         table = pyarrow.csv.read_csv(
-            pyarrow.py_buffer((text + "\n").encode()),
+            data,
             pyarrow.csv.ReadOptions(column_names=names, use_threads=strict),
             pyarrow.csv.ParseOptions(delimiter=dialect.separator, invalid_row_handler=None if strict else on_short_row),
             pyarrow.csv.ConvertOptions(
@@ -148,14 +155,52 @@ def _columns(text: str, dialect: Dialect, stated_counts: list[int], strict: bool
         raise
     for number, column in enumerate(table.columns):
         if dialect.is_number[number] and pyarrow.types.is_string(column.type):
-            if number >= 3 and not strict:
+            if (number >= 3 or number in dialect.field_columns) and not strict:
                 raise _TextColumnError(number)
             word = next((cell for cell in column.to_pylist() if not NUMBER.fullmatch(cell.strip())), "")
             raise InputError(f"its column {number + 1} holds '{word[:60]}', which is not a number")
     if strict and any(column.null_count for column in table.columns[:3]):
         raise InputError("it has empty cells")
+    if (lossy := _lossy_column(table, data, dialect)) is not None:
+        raise _TextColumnError(lossy)
+    return _to_arrays(table)
+
+
+def _to_arrays(table: Any) -> Columns:
     arrays = [(c.cast("float64") if pyarrow.types.is_null(c.type) else c).to_numpy() for c in table.columns]
     return [array.astype(str) if array.dtype == object else array for array in arrays]
 
 
-FORMAT = Format(read, write, read_chunks, annotate)
+def _arrow_buffer(data: bytes) -> Any:
+    """A copy that Arrow owns. A thread of its own may let go of it last, which aborts Python if that is exiting."""
+    buffer = pyarrow.allocate_buffer(len(data))
+    memoryview(buffer).cast("B")[:] = data
+    return buffer
+
+
+def _lossy_column(table: Any, data: Any, dialect: Dialect) -> int | None:
+    """A named column of ids that would not survive as numbers: `007`, or one of 20 digits."""
+    numbers = [number for number in dialect.field_columns if dialect.is_number[number]]
+    is_integer = {number: pyarrow.types.is_integer(table[number].type) for number in numbers}
+    suspects = [n for n in numbers if not is_integer[n] and (abs(_to_arrays(table.select([n]))[0]) > 2**63).any()]
+    if any(is_integer.values()):
+        text = np.frombuffer(data, np.uint8)
+        zeros = np.flatnonzero(text[:-1] == ord("0"))
+        starts_cell = np.isin(text[zeros - 1], list(f'\n "{dialect.separator}'.encode()))
+        if (starts_cell & (text[zeros + 1] - ord("0") < 10)).any():
+            suspects += [number for number in numbers if is_integer[number]]
+    if suspects:
+        names = [str(number) for number in suspects]
+        cells = pyarrow.csv.read_csv(
+            data,
+            pyarrow.csv.ReadOptions(column_names=table.column_names, use_threads=False),
+            pyarrow.csv.ParseOptions(delimiter=dialect.separator),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.string()), include_columns=names),
+        )
+        for number, column in zip(suspects, cells.columns, strict=True):
+            if any(map(_LOSSY_ID.fullmatch, column.unique().to_pylist())):
+                return number
+    return None
+
+
+FORMAT = Format(read, write, read_chunks, annotate, is_other_content=is_other_content)

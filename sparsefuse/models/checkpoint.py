@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from sparsefuse.errors import InputError
 from sparsefuse.registry import build
@@ -31,9 +32,31 @@ class Checkpoint(NamedTuple):
     step: int
     score: float | None  # the task's main metric, if these weights were scored before they were saved
     label_values: list[int]  # the value that is written to an output file for each class
-    ignore_value: int  # the value that is written for a point without coordinates
+    ignore_value: int  # the value that is written for a point that has no label
     spacing: float | None  # the distance between the points that the network trained on, in metres
     sparsest_spacing: float | None  # the same in its most thinned samples
+
+    @property
+    def known_values(self) -> set[int]:
+        """Every label value that one of its classes stands for, with those that a class has merged."""
+        classes = self.config["data"].get("classes")
+        groups = classes.values() if isinstance(classes, Mapping) else ()
+        return {*self.label_values, *(value for group in groups if isinstance(group, list) for value in group)}
+
+    def summary(self) -> list[str]:
+        """What a user must know to apply it, as lines of text."""
+        preprocess, data = self.config["preprocess"], self.config["data"]
+        score = "" if self.score is None else f", with a held-out score of {100 * self.score:.1f}"
+        lines = [f"Model: {self.config['model']['type']}, after {self.step:,} steps on {data['type']}{score}"]
+        inputs = [
+            *preprocess.get("features", ["color"]),
+            *(f"the field {name}" for name in preprocess.get("fields", ())),
+        ]
+        lines.append(f"Inputs: {', '.join(['coordinates', *inputs])}")
+        if self.spacing:
+            lines.append(f"Spacing of the points in training: {self.spacing:.2g} m")
+        named = zip(self.label_values, self.classes, strict=True)
+        return [*lines, "Classes: " + ", ".join(f"{value} {name}" for value, name in named)]
 
     def restore(self, **changes: Any) -> nn.Module:
         """Builds the model in eval mode, with `classes` and `preprocess` as attributes.
@@ -106,6 +129,15 @@ def _unpack(stored: dict[str, Any], metadata: dict[str, Any], path: str | Path) 
     )
 
 
+class _WithoutInit(TorchFunctionMode):
+    """Skips `torch.nn.init`. On the meta device it sets nothing, and would load SymPy, which takes most of a second."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **(kwargs or {}))
+
+
 def _check_weights_match(spec: dict[str, Any], weights: dict[str, Tensor]) -> None:
     """Checks that the weights have the names and shapes of the model that `spec` describes.
 
@@ -119,7 +151,7 @@ def _check_weights_match(spec: dict[str, Any], weights: dict[str, Tensor]) -> No
         if num_registered > 3 * len(weights):  # a layer may make a parameter and then replace it
             raise InputError("the checkpoint's weights do not fit its model, which has far more layers")
 
-    with nn.modules.module.register_module_parameter_registration_hook(count), torch.device("meta"):
+    with nn.modules.module.register_module_parameter_registration_hook(count), torch.device("meta"), _WithoutInit():
         shapes = {name: value.shape for name, value in build(spec, kind="model").state_dict().items()}
     for name in shapes.keys() | weights.keys():
         if name not in weights or shapes.get(name) != weights[name].shape:

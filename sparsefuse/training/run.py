@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -27,6 +26,7 @@ from sparsefuse.engines import engines_of
 from sparsefuse.errors import InputError
 from sparsefuse.inference.tasks import build_task
 from sparsefuse.io.files import atomic
+from sparsefuse.io.scratch import scratch_folder
 from sparsefuse.models.checkpoint import Checkpoint, read_checkpoint
 from sparsefuse.ops.dispatch import has_fast_bfloat16
 from sparsefuse.registry import build
@@ -218,10 +218,10 @@ def _score_variations(
     """Adds `variations` to the metrics, which are those of the data as it is."""
     task, scores = module.task, {}
     rooms, task.export_to = task.clouds["val"], None
-    with TemporaryDirectory(prefix=".", dir=folder) as scratch:
+    with scratch_folder(folder) as scratch:
         for name, variation in changes.items():
             _log.info("Scoring the variation: %s", name)
-            task.clouds["val"] = varied_rooms(rooms, variation, Path(scratch))
+            task.clouds["val"] = varied_rooms(rooms, variation, scratch)
             trainer.validate(module, verbose=False)
             scores[name] = {key: module.metrics[key] for key in ("miou", "oa")}
     metrics = {**metrics, "variations": scores}

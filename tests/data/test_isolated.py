@@ -54,7 +54,7 @@ def test_a_wire_is_kept(seed, step, heading):
 @given(seed=seeds, thinning=st.sampled_from([1, 10, 100]))
 def test_a_sparse_survey_beside_a_dense_one_is_kept(seed, thinning):
     sparse = np.random.default_rng(seed).uniform([40, 0, 0], [140, 100, 0.1], (190_000 // thinning, 3))
-    assert len(isolated_rows(TILE, sparse)) <= len(sparse) / 1000
+    assert len(isolated_rows(TILE, sparse)) <= (len(TILE) + len(sparse)) / 10_000
 
 
 def test_the_far_rings_of_a_driving_scan_are_kept():

@@ -61,7 +61,8 @@ def test_a_block_is_a_fair_draw_from_its_window(spacing):
         assert len(set(block.rows)) == 500 and (reach[block.rows] <= 2).all()
         assert np.array_equal(block.place_in_core >= 0, reach[block.rows] <= 1.5)
         assert coord[block.rows].mean(0) == pytest.approx(coord[reach <= 2].mean(0), abs=0.2)
-        assert not spacing or len(np.unique((coord[block.rows] + 1e-4) // spacing, axis=0)) == 500
+        corner = np.float32([0, 0, coord[reach <= 2, 2].min()])
+        assert not spacing or len(np.unique((coord[block.rows] - corner + 1e-4) // spacing, axis=0)) == 500
         sample = blocks.sample(room, block)
         np.testing.assert_allclose(sample.coord, coord[block.rows] - [*block.centre, 0], atol=1e-6)
         np.testing.assert_allclose(sample.to_bounds[:, 2], room.extent[2] - coord[block.rows, 2], atol=1e-6)

@@ -46,6 +46,7 @@ def test_the_type_that_labels_a_scan(dtype, is_large, is_fast, agree, expected, 
     assert not np.array_equal(results["float32"].confidence, results["bfloat16"].confidence)
     np.testing.assert_allclose(results["float32"].confidence, results["bfloat16"].confidence, atol=0.05)
     monkeypatch.setattr("sparsefuse.inference.precision._MIN_WINDOWS", 0 if is_large else 10**6)
+    monkeypatch.setattr("sparsefuse.inference.precision._MIN_POINTS", 0)
     monkeypatch.setattr("sparsefuse.inference.precision.has_fast_bfloat16", lambda: is_fast)
     monkeypatch.setattr("sparsefuse.inference.precision._ALLOWED", 9 if agree else -1)
     labels = sf.predict(CHECKPOINT, scan, rgb, device="cpu", unit="m", dtype=dtype)

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,50 +9,17 @@ import numpy as np
 import pyproj
 import pytest
 import torch
+from matplotlib.colors import to_rgb
 from matplotlib.image import imread
 
 import sparsefuse as sf
 from sparsefuse.cli import main
-from sparsefuse.inference.picture import palette, save_confusion, save_picture
+from sparsefuse.inference.picture import palette, palette_for, save_confusion, save_picture
 from sparsefuse.io import Scan
 from sparsefuse.training import run
 from tests import downloads
-
-TINY = {"model.channels": [8, 8], "model.depths": [0, 0], "model.voxel_size": 1.0, "preprocess.size": 10.0}
-TINY |= {"preprocess.padding": 1.0, "preprocess.points": 500, "preprocess.fields": ["intensity"], "optimizer.lr": 0.03}
-TINY |= {"data.classes": {"ground": 2, "tree": [5, 4], "building": 6}, "data.ignore": [1, 0]}
-TINY |= {"trainer.max_steps": 60, "trainer.enable_progress_bar": False, "trainer.accelerator": "cpu"}
-
-
-def train(root, name="run", **changes):
-    changes = {key.replace("__", "."): value for key, value in changes.items()}
-    return run.train("sparsefuse_airborne_small", root / name, overrides={**TINY, "data.root": root, **changes})
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    root = downloads.lidar(tmp_path_factory.mktemp("lidar"), 3000)
-    return root, train(root, data__cache=root / ".cache")
-
-
-@pytest.fixture(scope="module")
-def checkpoint(trained):
-    return trained[0] / "run/last.ckpt"
-
-
-@pytest.fixture(scope="module")
-def labeller(checkpoint):
-    return sf.Labeller(checkpoint, "cpu")
-
-
-@pytest.fixture
-def tile(tmp_path):
-    downloads.terrain(seed=9).write(downloads.made(tmp_path / "in/tile.laz"))
-    return tmp_path / "in/tile.laz"
-
-
-def predict(*words):
-    main(["predict", *map(str, words), "--device", "cpu"])
+from tests.conftest import require
+from tests.inference.conftest import predict, train
 
 
 def test_predict_agrees_with_the_score_in_the_users_own_values(trained, labeller):
@@ -111,8 +79,6 @@ def test_neither_the_place_nor_the_budget_changes_a_label(checkpoint, labeller):
     for other in (far, small(tile.xyz, intensity=tile.intensity)):
         assert np.array_equal(other.prediction, near.prediction)
         np.testing.assert_allclose(other.confidence, near.confidence, atol=1e-3)
-    with pytest.raises(sf.InputError, match=r"windows on the scan needs --memory 0\.00"):
-        sf.Labeller(checkpoint, "cpu", memory=1e-4)(tile.xyz, intensity=tile.intensity)
 
 
 def test_a_stray_point_at_the_origin_changes_no_label_and_one_past_the_limit_is_refused(labeller):
@@ -146,9 +112,6 @@ def test_units(checkpoint, labeller, tmp_path):
     )
     sf.io.write(tmp_path / "feet.las", Scan(tile.xyz / 0.3048, fields=fields, crs=pyproj.CRS(2992).to_wkt()))
     assert (labeller(tmp_path / "feet.las").prediction == expected).mean() > 0.999
-    sf.io.write(tmp_path / "degrees.las", Scan(tile.xyz / 1e5, fields=fields, crs=pyproj.CRS(4326).to_wkt()))
-    with pytest.raises(sf.InputError, match="is in degrees"):
-        labeller(tmp_path / "degrees.las")
 
 
 def test_what_a_scan_lacks_is_named(labeller, tmp_path):
@@ -210,7 +173,7 @@ def test_a_rerun_skips_what_is_finished_and_only_that(checkpoint, tile, capsys):
     downloads.terrain(count=2900).write(tile)
     capsys.readouterr()
     predict(checkpoint, folder, "-o", out)
-    assert [line.split()[0] for line in capsys.readouterr().err.splitlines() if line] == ["Wrote", "Skipped", "Wrote"]
+    assert re.findall("Wrote|Skipped", capsys.readouterr().err) == ["Wrote", "Skipped", "Wrote"]
     predict(checkpoint, folder, "-o", out, "--votes", 2)
     assert "Skipped" not in capsys.readouterr().err and len(laspy.read(out / "tile.laz")) == 2900
 
@@ -233,7 +196,9 @@ def test_torchrun_shares_out_the_files(checkpoint, tile, tmp_path):
 
 
 def test_open3d_clouds_and_the_viewer(checkpoint, tmp_path):
-    open3d = pytest.importorskip("open3d", exc_type=ImportError)
+    require("open3d")
+    import open3d
+
     from sparsefuse.inference.viewer import colored_cloud
     from sparsefuse.io.objects import as_scan
 
@@ -245,13 +210,19 @@ def test_open3d_clouds_and_the_viewer(checkpoint, tmp_path):
     labels = sf.predict(checkpoint, cloud).prediction
     assert np.array_equal(labels, sf.predict(checkpoint, legacy, fields={"intensity": tile.intensity}).prediction)
     sf.io.write(tmp_path / "a.ply", Scan(tile.xyz, fields={"prediction": labels}))
-    assert np.allclose(np.asarray(colored_cloud(tmp_path / "a.ply", "prediction").colors)[labels == 6], palette(3)[2])
+    assert np.allclose(
+        np.asarray(colored_cloud(tmp_path / "a.ply", "prediction").colors)[labels == 6], palette_for([2, 5, 6])[2]
+    )
 
 
 def test_labels_are_checked_and_counted_before_training(tmp_path, capsys):
     root = downloads.lidar(tmp_path)
-    with pytest.raises(sf.InputError, match=r"tile0\.laz' has 'classification' values in neither.*: 1 \(\d+ points\)"):
+    odd = downloads.terrain()
+    odd.classification[:3] = [9, 17, 7]
+    odd.write(root / "val/odd.laz")
+    with pytest.raises(sf.InputError, match=r"in neither.*: 1 \(\d+ points, first in 'tile0.laz'\), 9 \(1 .*, 17 \("):
         train(root, data__ignore=[0])
+    (root / "val/odd.laz").unlink()
     with pytest.raises(sf.InputError, match="has no field 'label'"):
         train(root, data__label="label")
     with pytest.raises(sf.InputError, match="the value 2 is in two places"):
@@ -302,6 +273,32 @@ def test_pictures(tmp_path):
     save_confusion(tmp_path / "b.png", np.array([[9, 0], [9, 0]]), classes)
     dark = imread(tmp_path / "b.png")[..., :3].sum(2) < 0.8
     assert dark.sum(0).max() > 1.8 * dark.sum(1)[len(dark) // 4]  # one column, two cells high
+
+
+def test_a_prediction_is_also_drawn_from_above_in_the_usual_colours(checkpoint, tile, tmp_path):
+    predict(checkpoint, tile, "-o", tmp_path / "b.laz")
+    plan = imread(tmp_path / "b.laz.png")[580:1080, 700:, :3]
+    is_building, is_ground = ((abs(plan - to_rgb(color)).max(2) < 0.01) for color in ("#ff5555", "#aa5500"))
+    assert is_building.sum() > 0.1 * is_ground.sum() > 1000
+    assert (
+        is_building[410:490, 110:190].sum() > 5 * is_building[10:90, 510:590].sum()
+    )  # the roof in the south-west corner
+
+
+def test_info_on_a_checkpoint(checkpoint, capsys):
+    main(["info", str(checkpoint)])
+    out = capsys.readouterr().out
+    assert "Classes: 2 ground, 5 tree, 6 building" in out and "coordinates, ground_height, the field intensity" in out
+
+
+def test_a_scan_too_dense_for_the_budget_is_thinned_and_every_point_labelled(checkpoint, labeller, monkeypatch):
+    monkeypatch.setattr("sparsefuse.inference.tiling._MIN_THINNED_POINTS", 0)
+    sizes, label = [], sf.inference.tiling.room_probabilities
+    monkeypatch.setattr(sf.inference.tiling, "room_probabilities", lambda *a: sizes.append(len(a[1])) or label(*a))
+    tile, small = downloads.terrain(count=60_000), sf.Labeller(checkpoint, "cpu", memory=0.002)
+    labels, truth = small(tile.xyz, intensity=tile.intensity), np.array(tile.classification)
+    assert 0 < max(sizes) <= small.task.max_points(small.memory) < 10_000
+    assert labels.confidence.all() and (labels.prediction == truth)[truth != 1].mean() > 0.93
 
 
 def test_a_large_room_scores_the_same_in_tiles(checkpoint, tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def test_what_is_written_reads_back(tmp_path, suffix):
     sf.io.write(tmp_path / f"a{suffix.upper()}", scan)
     back = sf.io.read(tmp_path / f"a{suffix.upper()}")
     np.testing.assert_allclose(back.xyz, scan.xyz, rtol=0, atol=1e-8 if suffix in (".las", ".laz") else 0)
-    assert np.array_equal(back.rgb, scan.rgb) and os.listdir(tmp_path) == [f"a{suffix.upper()}"]
+    assert np.array_equal(back.rgb, scan.rgb) and set(os.listdir(tmp_path)) - {"a.PTS.fields"} == {f"a{suffix.upper()}"}
     for name, values in scan.fields.items():
         assert np.array_equal(back.values(back.find(f"original_{name}") or name), values)
 
@@ -216,6 +216,15 @@ def test_info(tmp_path, capsys):
         part in out for part in ("[red]a.laz: 8,000 points", "Unit: m", "Lambert-93", "Colour: none", "gps_time")
     )
     assert "Density: 20" in out and "square m" in out and f"{(np.array(tile.classification) == 6).sum():,}" in out
+
+
+def test_info_sums_up_a_folder(tmp_path, capsys):
+    for name, x in (("a", 0), ("b", 20)):
+        downloads.terrain(side=20, count=8000, origin=(x, 0, 0)).write(tmp_path / f"{name}.laz")
+    (tmp_path / "c.laz").write_text("LASF")
+    main(["info", str(tmp_path)])
+    out = capsys.readouterr().out
+    assert all(part in out for part in ("16,000 points in 2 files", "Extent: 40 × 20", "square unit", "Left out: "))
 
 
 @pytest.mark.skipif(

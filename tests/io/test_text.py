@@ -1,4 +1,5 @@
 import numpy as np
+import pyarrow.csv
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,7 +91,7 @@ def test_rows_without_coordinates_keep_their_place(tmp_path):
         ("1.5x 2.5 3\n" + rows(XYZ), "line 1 is not 3 columns of numbers"),
         (rows(XYZ) + "#DIV/0! 2 3\n", "column 1 holds '#DIV/0!'"),
         ("x y z x\n" + rows(XYZ, LABEL), "names a column twice"),
-        ("lat lon alt\n" + rows(XYZ), "has no x, y and z"),
+        ("id u v\n" + rows(XYZ), "has no x, y and z"),
         (rows(XYZ[:, :2]), "at least x, y and z"),
         (rows(XYZ).encode("utf-16"), "save it as UTF-8"),
     ],
@@ -98,3 +99,16 @@ def test_rows_without_coordinates_keep_their_place(tmp_path):
 def test_what_cannot_be_read_says_why(tmp_path, text, message):
     with pytest.raises(sf.InputError, match=rf"scan\.txt'.*{message}"):
         read(tmp_path, text)
+
+
+def test_arrow_is_given_no_memory_of_pythons(tmp_path, monkeypatch):
+    """A thread of its own that lets go of such a buffer while Python exits aborts the process."""
+    buffers, allocate, read_csv = [], pyarrow.allocate_buffer, pyarrow.csv.read_csv
+    monkeypatch.setattr(pyarrow, "allocate_buffer", lambda size: buffers.append(allocate(size)) or buffers[-1])
+
+    def checked_read(source, *options):
+        assert source is buffers[-1]
+        return read_csv(source, *options)
+
+    monkeypatch.setattr(pyarrow.csv, "read_csv", checked_read)
+    assert np.array_equal(read(tmp_path, rows(XYZ)).xyz, XYZ)

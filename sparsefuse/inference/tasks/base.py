@@ -37,6 +37,7 @@ class ScanToLabel(NamedTuple):
     scratch: Path  # a folder that lasts until the work is done
     memory: float  # the GB that its points may take
     advance: Progress
+    span: np.ndarray | None = None  # [2, 2]: the lowest and highest x and y of the scene, if this is only a part of it
 
 
 def report_isolated(count: int, source: str) -> None:

@@ -13,7 +13,7 @@ from sparsefuse.data.scene_augment import JoinRooms, RandomThinning, StackRooms
 from sparsefuse.data.statistics import point_spacing
 from sparsefuse.data.variations import INDOORS, OUTDOORS, Variation
 from sparsefuse.errors import InputError
-from sparsefuse.inference.picture import MAX_POINTS, save_picture
+from sparsefuse.inference.picture import MAX_POINTS, palette_for, save_picture
 from sparsefuse.inference.precision import fastest_that_agrees
 from sparsefuse.inference.predictor import Predictor
 from sparsefuse.inference.tasks.base import ScanToLabel, Task, report_isolated
@@ -21,7 +21,7 @@ from sparsefuse.inference.tiling import tile_margin, tiled_probabilities
 from sparsefuse.models.checkpoint import Spacing
 from sparsefuse.registry import register
 
-_SCORING_MEMORY = 2.0  # GB, which a very dense room may exceed
+_SCORING_MEMORY = 2.0  # GB
 
 
 @register("task")
@@ -63,17 +63,13 @@ class SemanticSegmentation(Task):
         return INDOORS if joins_rooms or {"floor", "ceiling"} & set(map(str.lower, self.classes)) else OUTDOORS
 
     def predict(self, predictor: Predictor, scan: ScanToLabel) -> Iterator[tuple[np.ndarray, Tensor]]:
-        margin, max_points = tile_margin(self.preprocess), self.max_points(scan.memory)
-        Room.write(scan.scratch, scan.source, scan.chunks, max_cell_size=margin / 4, keep_float64=True)
+        margin = tile_margin(self.preprocess)
+        Room.write(scan.scratch, scan.source, scan.chunks, max_cell_size=margin / 4, keep_float64=True, span=scan.span)
         room = Room.open(scan.source, scan.scratch)
         self.preprocess.check_scales(room, scan.source)
         report_isolated(len(room.isolated), scan.source)
-        tiles = room.cells.tiles(margin, max_points, min_side=margin / 4)
-        if (largest := max(tile.num_points for tile in tiles)) > max_points:
-            needed = 1.06 * largest / self.max_points(1)  # still enough when it is rounded down to two digits
-            raise InputError(f"the densest of the model's windows on {scan.source} needs --memory {needed:.2g}")
-        predictor = fastest_that_agrees(predictor, room)
-        for points, probabilities in tiled_probabilities(predictor, room, tiles, scan.advance):
+        predictor, max_points = fastest_that_agrees(predictor, room), self.max_points(scan.memory)
+        for points, probabilities in tiled_probabilities(predictor, room, margin, max_points, scan.advance):
             yield points.index, probabilities
             del points, probabilities  # before the next tile is loaded
 
@@ -87,9 +83,8 @@ class SemanticSegmentation(Task):
 
     def score(self, predictor: Predictor, step: int) -> None:
         room, margin = self.clouds["val"][step], tile_margin(self.preprocess)
-        tiles = room.cells.tiles(margin, self.max_points(_SCORING_MEMORY), min_side=2 * margin)
         predicted = np.full(len(room), -1, np.int16)  # in the source's order
-        for points, probabilities in tiled_probabilities(predictor, room, tiles):
+        for points, probabilities in tiled_probabilities(predictor, room, margin, self.max_points(_SCORING_MEMORY)):
             confidence, classes = (values.numpy() for values in probabilities.max(1))
             is_labelled = confidence > 0
             predicted[points.index[is_labelled]] = classes[is_labelled]
@@ -108,4 +103,5 @@ class SemanticSegmentation(Task):
         super().draw(folder)
         shown, name = self._shown, self.clouds["val"][0].name
         color, truth = shown.attributes.get("color"), shown.label if self.data.is_labelled else None
-        save_picture(folder / "prediction.png", name, shown.coord, color, shown.prediction, self.classes, truth)
+        colors = palette_for(self.data.label_values)
+        save_picture(folder / "prediction.png", name, shown.coord, color, shown.prediction, self.classes, truth, colors)

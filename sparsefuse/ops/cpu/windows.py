@@ -16,26 +16,23 @@ _TASK_POINTS = 4096
 
 
 def points_in_window(
-    coord: np.ndarray,
-    index: np.ndarray,
-    candidates: np.ndarray,
-    centre: np.ndarray,
-    core: float,
-    reach: float,
-    seed: int,
-    heading: float = 0.0,
+    coord: np.ndarray, candidates: np.ndarray, centre: np.ndarray, core: float, reach: float, heading: float = 0.0
 ) -> tuple[np.ndarray, ...]:
-    """The `candidates` within `reach` of `centre` along x and y, whether each is within `core`, its hash and its z.
+    """The `candidates` within `reach` of `centre` along x and y, whether each is within `core`, and its z.
 
-    Those axes are turned by `heading` radians. A hash is uint64, and depends on the point's index and the seed alone.
+    Those axes are turned by `heading` radians.
     """
-    out = [np.empty(len(candidates), dtype) for dtype in (np.int64, bool, np.uint64, np.float64)]
-    window, count = (
-        np.array([*centre, core, reach, np.cos(heading), np.sin(heading)], np.float64),
-        np.zeros(1, np.int64),
-    )
-    _window_kernel.serial(*out, count, Strided(coord), Strided(index), candidates, window, np.uint64(seed))
+    out = [np.empty(len(candidates), dtype) for dtype in (np.int64, bool, np.float64)]
+    window = np.array([*centre, core, reach, np.cos(heading), np.sin(heading)], np.float64)
+    _window_kernel.serial(*out, count := np.zeros(1, np.int64), Strided(coord), candidates, window)
     return tuple(values[: count[0]] for values in out)
+
+
+def point_hashes(coord: np.ndarray, rows: np.ndarray, corner: np.ndarray, seed: int) -> np.ndarray:
+    """A uint64 for each row that depends on the seed, and on its place from `corner` [3] to a tenth of a millimetre."""
+    hashes = np.empty(len(rows), np.uint64)
+    _hash_kernel[len(rows), _TASK_POINTS](hashes, Strided(coord), rows, corner.astype(np.float64), np.uint64(seed))
+    return hashes
 
 
 def rehashed(hashes: np.ndarray) -> np.ndarray:
@@ -89,18 +86,26 @@ def _hashed(value):
 
 
 @Kernel
-def _window_kernel(task, rows, is_core, hashes, z, count, coord, index, candidates, window, seed):
+def _window_kernel(task, rows, is_core, z, count, coord, candidates, window):
     """Each point is written, and only one inside is kept, which needs no branch."""
-    kept, salt = 0, _hashed(seed)
-    cos, sin = window[4], window[5]
+    kept, cos, sin = 0, window[4], window[5]
     for number in range(len(candidates)):
         row = candidates[number]
         x, y = coord[row, 0] - window[0], coord[row, 1] - window[1]
         distance = max(abs(x * cos + y * sin), abs(y * cos - x * sin)) - NUDGE
-        rows[kept], is_core[kept], hashes[kept] = row, distance <= window[2], _hashed(np.uint64(index[row]) + salt)
-        z[kept] = coord[row, 2]
+        rows[kept], is_core[kept], z[kept] = row, distance <= window[2], coord[row, 2]
         kept += distance <= window[3]
     count[0] = kept
+
+
+@Kernel
+def _hash_kernel(task, hashes, coord, rows, corner, seed):
+    salt = _hashed(seed)
+    for number in range(task.start, task.stop):
+        key = 0
+        for axis in range(3):  # the odd offset keeps coordinates that were rounded to a decimal grid off the borders
+            key = (key << 21) ^ int((coord[rows[number], axis] - corner[axis]) * 1e4 + 0.37)
+        hashes[number] = _hashed(np.uint64(key) + salt)
 
 
 @Kernel
