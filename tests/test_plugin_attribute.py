@@ -67,6 +67,7 @@ TINY = {
     "model.channels": [8, 8],
     "model.depths": [0, 0],
     "preprocess.points": 1500,
+    "preprocess.spacing": 0.0,
     "preprocess.features": ["waveform_slope"],
 }
 TINY |= {"trainer.max_steps": 40, "trainer.enable_progress_bar": False, "optimizer.lr": 0.05, "loader.batch_size": 1}
@@ -105,7 +106,7 @@ def test_the_attribute_reaches_its_feature_in_training_scoring_and_prediction(ro
 
 
 def test_data_without_the_attribute_is_refused_before_training(tmp_path):
-    with pytest.raises(sf.InputError, match="room generated_3 has no field 'waveform'"):
+    with pytest.raises(sf.InputError, match="field 'waveform', which room generated_3 does not have"):
         run.train(
             "pvc_sparse_demo", tmp_path, overrides={"preprocess.features": ["waveform_slope"], "model.in_channels": 1}
         )

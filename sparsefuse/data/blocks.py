@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparsefuse.data.augment import rotation
-from sparsefuse.data.cells import join_ranges
+from sparsefuse.data.cells import join_ranges, one_in_each_cube
 from sparsefuse.data.cloud import IGNORE, Cloud, field_name
 from sparsefuse.data.field_scales import FieldScale, check_scale, needs_rescaling
 from sparsefuse.data.frames import wall_heading
@@ -15,7 +15,6 @@ from sparsefuse.data.preprocessing import Preprocessing
 from sparsefuse.data.room import Room
 from sparsefuse.ops.cpu.windows import (
     NUDGE,
-    RANK_BITS,
     cell_keys,
     local_coordinates,
     point_hashes,
@@ -203,10 +202,7 @@ class Blocks(Preprocessing):
         chosen, corner = np.arange(len(rows)), np.array([*room.bounds[0, :2], z.min(initial=inf)])
         hashes = point_hashes(room.coord, rows, corner, seed)
         if self.spacing:  # sorting by cube also keeps neighbours close in memory
-            keys = cell_keys(room.coord, rows, hashes, corner, self.spacing, is_cube=True)
-            order = keys.argsort()
-            is_first_in_cube = np.diff(keys[order] >> RANK_BITS, prepend=~np.uint64(0)) != 0
-            chosen = order[np.flatnonzero(is_first_in_cube)]
+            chosen = one_in_each_cube(room.coord, rows, hashes, corner, self.spacing)
             hashes = rehashed(hashes[chosen])
         if len(chosen) > self.points:
             lowest = np.flatnonzero(hashes <= np.partition(hashes, self.points)[self.points])

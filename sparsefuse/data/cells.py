@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from sparsefuse.ops.cpu.windows import RANK_BITS, cell_keys
 from sparsefuse.ops.kdtree import nearest_rows
 from sparsefuse.ops.keys import sort_keys
 
@@ -69,6 +70,11 @@ class CellIndex:
 
         return list(split(np.arange(len(cells)), np.arange(len(cells))))
 
+    def pieces(self, runs: np.ndarray, points: int) -> list[np.ndarray]:
+        """Positions in `runs`, in consecutive groups of about that many points."""
+        piece_of_run = self.counts[runs].cumsum() // max(1, points)
+        return np.split(np.arange(len(runs)), np.flatnonzero(np.diff(piece_of_run)) + 1)
+
     def without(self, rows: np.ndarray) -> "CellIndex":
         """This index with those rows left out. It must list every row up to its last."""
         keys, starts, counts = self.runs[:, self.runs[1].argsort()]
@@ -93,6 +99,15 @@ def sort_by_cell(coord: np.ndarray, cell_size: float) -> tuple[np.ndarray, np.nd
     starts = np.flatnonzero(np.diff(keys, prepend=-1) != 0)
     x, y = np.divmod(keys[starts], depth)
     return order, np.stack([(x << _AXIS_BITS) + y, starts, np.diff(starts, append=len(keys))])
+
+
+def one_in_each_cube(
+    coord: np.ndarray, rows: np.ndarray, hashes: np.ndarray, corner: np.ndarray, side: float
+) -> np.ndarray:
+    """The position in `rows` of each cube's point with the lowest hash, in the order of the cubes."""
+    keys = cell_keys(coord, rows, hashes, corner, side, is_cube=True)
+    order = keys.argsort()
+    return order[np.flatnonzero(np.diff(keys[order] >> RANK_BITS, prepend=~np.uint64(0)))]
 
 
 def plan_spacing(coord: np.ndarray) -> float:
@@ -121,12 +136,3 @@ def join_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     numbers = np.repeat(starts - (counts.cumsum() - counts), counts)
     numbers += np.arange(len(numbers))
     return numbers
-
-
-def drawn_from_ranges(starts: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Like `join_ranges`, but each range is cut into `counts` equal stretches, and gives a random row from each."""
-    if np.array_equal(lengths, counts):
-        return join_ranges(starts, lengths)
-    stretch = join_ranges(np.zeros_like(starts), counts)
-    starts, lengths, counts = (values.repeat(counts) for values in (starts, lengths, counts))
-    return starts + np.random.default_rng(0).integers(stretch * lengths // counts, (stretch + 1) * lengths // counts)

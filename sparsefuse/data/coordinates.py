@@ -12,7 +12,9 @@ from sparsefuse.io.scan import UNITS, Scan
 _MAX_DISTORTION = 0.01  # of a projection's lengths, past which they are not taken for those on the ground
 _FIRST_POINTS = 1000  # that say where on the Earth a scan lies
 _EARTH_RADII = 6.3e6, 6.45e6
-_WGS_84 = "EPSG:4326"
+_MAX_HEIGHT = 2e4  # metres. A larger z on the Earth's surface is a geocentric coordinate.
+_MAX_DEGREES = 400, 100  # of longitude and latitude, which some systems count in grads
+_WGS_84, _WGS_84_GEOCENTRIC = "EPSG:4326", "EPSG:4978"
 
 
 class Frame(NamedTuple):
@@ -20,7 +22,7 @@ class Frame(NamedTuple):
 
     horizontal: float  # metres in a unit, or NaN for degrees
     height: float
-    crs: str | None = None  # WKT
+    crs: str | None = None  # as text that PROJ reads
     origin: tuple[int, int] | None = None  # the longitude and latitude of a local projection, where one is needed
     is_assumed: bool = False  # whether neither the file nor the user has given the horizontal unit
 
@@ -61,35 +63,44 @@ def parse_unit(text: str | None) -> tuple[float | None, float | None]:
 
 def frame_of(scan: Scan, source: str, unit: str | None) -> Frame:
     """From a scan's first chunk. What the file states goes before `unit`."""
-    given_horizontal, given_height = parse_unit(unit)
-    stated_horizontal, height, crs = scan.unit and scan.unit[0], scan.height_unit, None
-    if scan.crs:
-        from sparsefuse.io.crs import axis_units, parse_crs  # a scan without a CRS need not wait for pyproj to load
-
-        crs = parse_crs(scan.crs)
-        if not scan.unit:
-            stated_horizontal, height = axis_units(crs)[0], height or axis_units(crs)[1]
-    first = scan.xyz[:_FIRST_POINTS] if np.isfinite(scan.xyz[:_FIRST_POINTS]).all() else _finite(scan.xyz)
-    spot = np.median(first, axis=0, keepdims=True) if len(first) else np.zeros((1, 3))
-    horizontal = stated_horizontal or given_horizontal or 1.0
-    if isnan(horizontal) and (abs(spot[0, :2]) > [400, 100]).any():
-        if given_horizontal is None or isnan(given_horizontal):
-            raise InputError(
-                f"{source} should be in degrees, but lies at {spot[0, 0]:.6g}, {spot[0, 1]:.6g}: "
-                "give its true unit with --unit"
-            )
-        return Frame(given_horizontal, height or given_height or given_horizontal)
-    height = height or given_height or (scan.unit[1] if scan.unit else 1.0 if isnan(horizontal) else horizontal)
-    frame = Frame(
-        horizontal, height, crs.to_wkt() if crs else None, is_assumed=not (stated_horizontal or given_horizontal)
-    )
-    if isnan(horizontal):
-        frame = frame._replace(horizontal=nan, crs=frame.crs if crs and crs.is_geographic else _WGS_84)
+    (given, given_height), spot = parse_unit(unit), _spot(scan.xyz)
+    stated, stated_height, crs = _stated_reference(scan)
+    horizontal = stated or given or 1.0
+    if isnan(horizontal) and (abs(spot[0, :2]) > _MAX_DEGREES).any():
+        if given is None or isnan(given):
+            x, y, _ = spot[0]
+            raise InputError(f"{source} should be in degrees, but lies at {x:.6g}, {y:.6g}: give its unit with --unit")
+        return Frame(given, stated_height or given_height or given)
+    implied_height = scan.unit[1] if scan.unit else 1.0 if isnan(horizontal) else horizontal
+    frame = Frame(horizontal, stated_height or given_height or implied_height, crs, is_assumed=not (stated or given))
+    if isnan(horizontal) and not (crs and _horizontal_crs(crs).is_geographic):
+        frame = frame._replace(crs=_WGS_84)
+    elif not crs and _is_on_earth(spot * horizontal) and abs(spot[0, 2]) * horizontal > _MAX_HEIGHT:
+        frame = frame._replace(crs=_WGS_84_GEOCENTRIC)
     return frame._replace(origin=_local_origin(frame, spot)) if frame.crs else frame
 
 
-def _finite(xyz: np.ndarray) -> np.ndarray:
-    return xyz[np.isfinite(xyz).all(1)][:_FIRST_POINTS]
+def _stated_reference(scan: Scan) -> tuple[float | None, float | None, str | None]:
+    """The horizontal unit, the unit of heights, and the CRS if it is one that PROJ knows."""
+    horizontal = scan.unit[0] if scan.unit else None
+    if not scan.crs:
+        return horizontal, scan.height_unit, None
+    from sparsefuse.io.crs import axis_units, parse_crs  # a scan without a CRS need not wait for pyproj to load
+
+    crs = parse_crs(scan.crs)
+    implied, implied_height = (None, None) if scan.unit else axis_units(crs)
+    return horizontal or implied, scan.height_unit or implied_height, scan.crs if crs else None
+
+
+def _spot(xyz: np.ndarray) -> np.ndarray:
+    """The median of the first points that have coordinates, [1, 3]."""
+    if not np.isfinite(first := xyz[:_FIRST_POINTS]).all():
+        first = xyz[np.isfinite(xyz).all(1)][:_FIRST_POINTS]
+    return np.median(first, axis=0, keepdims=True) if len(first) else np.zeros((1, 3))
+
+
+def _is_on_earth(geocentric: np.ndarray) -> bool:
+    return bool(_EARTH_RADII[0] < np.linalg.norm(geocentric) < _EARTH_RADII[1])
 
 
 def _local_origin(frame: Frame, spot: np.ndarray) -> tuple[int, int] | None:
@@ -100,8 +111,8 @@ def _local_origin(frame: Frame, spot: np.ndarray) -> tuple[int, int] | None:
     import pyproj
 
     crs = _horizontal_crs(frame.crs)
-    is_on_earth = _EARTH_RADII[0] < np.linalg.norm(spot) * frame.horizontal < _EARTH_RADII[1]
-    if not (isnan(frame.horizontal) or crs.is_projected or (crs.is_geocentric and is_on_earth)):
+    is_geocentric = crs.is_geocentric and _is_on_earth(spot * frame.horizontal)
+    if not (isnan(frame.horizontal) or crs.is_projected or is_geocentric):
         return None
     try:
         longitude, latitude = (float(values[0]) for values in frame._geodetic(spot)[:2])

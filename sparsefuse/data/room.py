@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from sparsefuse.data.cells import CellIndex, drawn_from_ranges
+from sparsefuse.data.cells import CellIndex, join_ranges, one_in_each_cube
 from sparsefuse.data.cloud import IGNORE, Cloud, concatenate, make_cloud, take_rows
 from sparsefuse.data.field_scales import FieldScale
 from sparsefuse.data.layout import MAX_ROOM_EXTENT, Layout, bounds_of, write_sorted
 from sparsefuse.data.records import POINTS_FILE, describe_records, open_records
 from sparsefuse.data.set_aside import set_aside_isolated
 from sparsefuse.errors import InputError
-from sparsefuse.io.scan import MAX_POINTS
+from sparsefuse.ops.cpu.windows import point_hashes
 from sparsefuse.ops.dispatch import cdiv
 
 CHUNK_POINTS = 1 << 20  # that are sorted or read at once
@@ -99,22 +99,32 @@ class Room(Cloud):
             room = self.remapped() if len(self) > CHUNK_POINTS else self
             yield room.take(slice(start, start + CHUNK_POINTS))
 
-    def crop(self, runs: np.ndarray, most: int = MAX_POINTS) -> "Room":
-        """Those runs of the cell index, given in rising order, as a room in memory with the same bounds and scales.
-
-        Of a run with over `most` points, that many are taken from across it.
-        """
-        keys, starts, full_counts = self.cells.runs[:, runs]
-        counts = np.minimum(full_counts, most)
+    def crop(self, runs: np.ndarray) -> "Room":
+        """Those runs of the cell index, given in rising order, as a room in memory with the same bounds and scales."""
+        keys, starts, counts = self.cells.runs[:, runs]
         order = starts.argsort()  # the records keep their order, so each chunk of the file is read once
         new_starts = np.empty_like(starts)
         new_starts[order] = counts[order].cumsum() - counts[order]
         records, end = np.empty(counts.sum(), self.records.dtype), 0
         for chosen in np.split(order, np.flatnonzero(np.diff(starts[order] // CHUNK_POINTS)) + 1):
-            rows = drawn_from_ranges(starts[chosen], full_counts[chosen], counts[chosen])
+            rows = join_ranges(starts[chosen], counts[chosen])
             self.remapped().records.take(rows, out=records[end : (end := end + len(rows))], mode="clip")
         cells = CellIndex(self.cells.cell_size, np.stack([keys, new_starts, counts]))
         return Room(self.name, records, Layout(cells, self.bounds, self.scales))
+
+    def crop_by_cubes(self, runs: np.ndarray, side: float) -> "Room":
+        """Like `crop`, with about one point from each cube of that side. Only a piece of the others is in memory."""
+        records, counts = [], []
+        for piece in self.cells.pieces(runs, CHUNK_POINTS // 4):
+            part = self.crop(runs[piece])
+            rows = join_ranges(*part.cells.runs[1:])
+            hashes = point_hashes(part.coord, rows, self.bounds[0], seed=1)
+            kept = np.sort(one_in_each_cube(part.coord, rows, hashes, self.bounds[0], side))
+            records.append(part.records.take(rows[kept]))
+            counts.append(np.diff(kept.searchsorted(part.cells.counts.cumsum()), prepend=0))
+        sizes = np.concatenate(counts)
+        cells = CellIndex(self.cells.cell_size, np.stack([self.cells.runs[0, runs], sizes.cumsum() - sizes, sizes]))
+        return Room(self.name, np.concatenate(records), Layout(cells, self.bounds, self.scales))
 
     def thinned(self, max_points: int) -> Cloud:
         """Every so many points, in memory."""

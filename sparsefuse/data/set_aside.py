@@ -23,9 +23,8 @@ def set_aside_isolated(room: "Room", spacing: float, chunk_points: int) -> Layou
 
     def search(tile: Tile) -> list[np.ndarray]:
         """The rows in each isolated cube of the tile. It holds the tile's cubes, but only a piece of its points."""
-        piece_of_run = room.cells.counts[tile.runs].cumsum() // max(1, chunk_points // 4)
-        pieces = np.split(tile.runs, np.flatnonzero(np.diff(piece_of_run)) + 1)
-        cubes = merged_cubes([cubes_of(room.crop(runs).coord, cube_side)[0] for runs in pieces])
+        pieces = room.cells.pieces(tile.runs, chunk_points // 4)
+        cubes = merged_cubes([cubes_of(room.crop(tile.runs[piece]).coord, cube_side)[0] for piece in pieces])
         inner = room.cells.cells_of(tile.runs[tile.is_inner]) * room.cells.cell_size
         low, high = inner.min(0) - cube_side, inner.max(0) + room.cells.cell_size
         found, mapped = [], room.remapped()

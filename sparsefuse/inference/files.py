@@ -136,8 +136,8 @@ class _Delivery:
                 outlines.append(surveyor.outline(path))
             except (InputError, OSError):
                 continue  # it stands alone, and its own rank reports it
-        scenes = [scene for scene in find_scenes([*filter(None, outlines)], self.margin) if len(scene) > 1]
-        joined = {outline.path for scene in scenes for outline in scene}
+        scenes = [scene for scene in find_scenes([*filter(None, outlines)], self.margin) if len(scene.files) > 1]
+        joined = {outline.path for scene in scenes for outline in scene.files}
         return [*split_scenes(scenes, ranks), *(path for path in self.jobs if path not in joined)]
 
     def run(self, work: Part | Path) -> None:
@@ -161,7 +161,7 @@ class _Delivery:
     def _neighbors_of_each(self, work: Part | Path) -> dict[Path, list[Path]]:
         if isinstance(work, Path):
             return {work: []}
-        return {own.path: [other.path for other in work.neighbors([own], self.margin)] for own in work.files}
+        return {own.path: [other.path for other in work.scene.neighbors([own], self.margin)] for own in work.files}
 
     def _unfinished(self, job: Job, neighbors: Sequence[Path]) -> list[Pending]:
         if not job.source.is_file():
@@ -177,10 +177,10 @@ class _Delivery:
         if isinstance(work, Path):
             return Surroundings()
         own, reach = [outline for outline in work.files if outline.path in paths], _CONTEXT_MARGINS * self.margin
-        if len(own) == len(work.scene):
+        if len(own) == len(work.scene.files):
             return Surroundings(own[0].frame)
-        neighbors = [outline.path for outline in work.neighbors(own, reach) if outline.path not in unreadable]
-        return Surroundings(own[0].frame, work.span, neighbors, [o.box + [[-reach], [reach]] for o in own])  # noqa: RUF005
+        neighbors = [outline.path for outline in work.scene.neighbors(own, reach) if outline.path not in unreadable]
+        return Surroundings(own[0].frame, work.scene.span, neighbors, [o.box + [[-reach], [reach]] for o in own])  # noqa: RUF005
 
     @contextmanager
     def _progress(self, name: str) -> Iterator[Any]:

@@ -49,7 +49,7 @@ class Surroundings(NamedTuple):
 
 
 def stamp_of(path: Path) -> tuple[int, ...]:
-    """It changes whenever the file is written or replaced."""
+    """The file's size, and what else changes whenever it is written or replaced."""
     stat = path.stat()
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
@@ -64,11 +64,13 @@ class CopyWriter:
         self, files: Sequence[Pending], around: Surroundings, advance: Progress
     ) -> Iterator[tuple[Path, Exception]]:
         """Yields the files that could not be written. One that cannot be read raises `FileError`, before any is."""
+        first, others = files[0].job, len(files) - 1
+        title = first.source.name + (f" and {others} more" if others else "")
+        source = f"'{first.source}'" + (" and its neighbours" if others else "")
+        files = sorted(files, key=lambda pending: -pending.stamp[0])  # the largest shows best whether the unit is right
         jobs, preview, starts = [pending.job for pending in files], Preview(), [0]
-        title = jobs[0].source.name + (f" and {len(jobs) - 1} more" if len(jobs) > 1 else "")
-        source = f"'{jobs[0].source}'" + (" and its neighbours" if len(jobs) > 1 else "")
         read_whole = lru_cache(1)(io.read)
-        with scratch_folder(jobs[0].target.parent) as scratch:
+        with scratch_folder(first.target.parent) as scratch:
             self._check_room(jobs, scratch)
             chunkings = [self._chunking(scratch / f"spool-{number}") for number in range(len(jobs))]
 
@@ -90,7 +92,7 @@ class CopyWriter:
                         _log.info("Wrote %s (%s points)", pending.job.target, f"{stop - start:,}")
                     except (InputError, OSError) as error:
                         yield pending.job.source, error
-                picture = beside(jobs[0].target, "", ".png" if len(jobs) == 1 else ".scene.png")
+                picture = beside(first.target, "", ".scene.png" if others else ".png")
                 if preview.save(picture, title, results(preview.rows)["class_number"], self.labeller.checkpoint):
                     _log.info("Drew %s", picture)
 
@@ -138,7 +140,7 @@ class CopyWriter:
         for path in around.neighbors:
             with _blamed_on(path):
                 chunks = io.read_chunks(path, self._chunking(None))
-                for piece in self.labeller.pieces(chunks, f"'{path}'", around.frame, is_reported=False):
+                for piece in self.labeller.pieces(chunks, f"'{path}'", around.frame, checks_unit=False):
                     x, y, is_near = *piece.cloud.coord[:, :2].T, np.zeros(len(piece.cloud), bool)
                     for low, high in around.near:
                         is_near |= (x >= low[0]) & (x <= high[0]) & (y >= low[1]) & (y <= high[1])

@@ -114,20 +114,20 @@ class Labeller:
         return self.label_pieces(some_points(), source, scratch, advance)
 
     def pieces(
-        self, chunks: Iterable[Scan], source: str, frame: Frame | None = None, is_reported: bool = True
+        self, chunks: Iterable[Scan], source: str, frame: Frame | None = None, checks_unit: bool = True
     ) -> Iterator[Piece]:
-        """One file's chunks. Without a `frame`, its own is used. `is_reported` also checks a unit that is assumed."""
+        """One file's chunks. Without a `frame`, its own is used. Only a unit that is assumed is ever checked."""
         num_flagged, unit_check = 0, UnitCheck(source, self.checkpoint)
         for scan in filter(len, chunks):
             frame = frame or frame_of(scan, source, self.unit)
             cloud = scan_to_cloud(scan, source, self.task.preprocess.inputs, frame, self.noise_codes)
             if len(cloud) < len(scan):
                 num_flagged += int(is_flagged(scan, self.noise_codes).sum())
-            if len(cloud) and is_reported and self.task.is_metric and frame.is_assumed:
+            if len(cloud) and checks_unit and self.task.is_metric and frame.is_assumed:
                 unit_check.add(cloud.coord)
             yield Piece(scan, cloud, len(scan))
         unit_check.finish()
-        if num_flagged and is_reported:
+        if num_flagged:
             _log.info("Withheld or noise in %s, and left unlabelled: %s", source, f"{num_flagged:,}")
 
     @contextmanager

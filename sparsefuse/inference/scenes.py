@@ -44,24 +44,25 @@ class Outline(NamedTuple):
         return self.bounds[:, :2]
 
 
+class Scene:
+    """Files that adjoin."""
+
+    def __init__(self, files: list[Outline]) -> None:
+        self.files, self._boxes = files, np.array([outline.box for outline in files])
+        self.span = bounds_of(self._boxes.reshape(-1, 2))  # the lowest and highest x and y
+
+    def neighbors(self, some: Sequence[Outline], reach: float) -> list[Outline]:
+        """The other files that come within `reach` metres of one of `some`."""
+        is_near = np.any([_overlaps(outline.box, self._boxes).min(1) >= -reach for outline in some], axis=0)
+        paths = {outline.path for outline in some}
+        return [self.files[number] for number in np.flatnonzero(is_near) if self.files[number].path not in paths]
+
+
 class Part(NamedTuple):
-    """Files that are labelled together."""
+    """Files of a scene that are labelled together."""
 
     files: list[Outline]
-    scene: list[Outline]  # all files of their scene, with them
-
-    @property
-    def span(self) -> np.ndarray:
-        """The scene's lowest and highest x and y, [2, 2]."""
-        return bounds_of(np.concatenate([outline.box for outline in self.scene]))
-
-    def neighbors(self, files: Sequence[Outline], reach: float) -> list[Outline]:
-        """The scene's other files that come within `reach` metres of one of `files`."""
-        boxes, paths = np.array([outline.box for outline in self.scene]), {outline.path for outline in files}
-        is_near = np.any([(_overlaps(outline.box, boxes) >= -reach).all(1) for outline in files], axis=0)
-        return [
-            outline for outline, near in zip(self.scene, is_near, strict=True) if near and outline.path not in paths
-        ]
+    scene: Scene
 
 
 class Surveyor:
@@ -102,17 +103,17 @@ class Surveyor:
         return frame
 
 
-def find_scenes(outlines: Sequence[Outline], reach: float) -> list[list[Outline]]:
+def find_scenes(outlines: Sequence[Outline], reach: float) -> list[Scene]:
     """Joins files that lie within `reach` metres of each other, as long as no two in a scene cover the same ground."""
     kinds: dict[Hashable, list[Outline]] = {}
     for outline in outlines:
         kinds.setdefault((id(outline.frame), outline.optional_inputs), []).append(outline)
-    return [scene for alike in kinds.values() for scene in _joined(alike, reach)]
+    return [Scene(files) for alike in kinds.values() for files in _joined(alike, reach)]
 
 
-def split_scenes(scenes: Sequence[list[Outline]], ranks: int) -> list[Part]:
+def split_scenes(scenes: Sequence[Scene], ranks: int) -> list[Part]:
     """Parts of at most `MAX_PART_POINTS`, or of one file, and small enough for each of `ranks` processes to get one."""
-    total = sum(outline.points for scene in scenes for outline in scene)
+    total = sum(outline.points for scene in scenes for outline in scene.files)
 
     def halves(files: list[Outline]) -> Iterator[list[Outline]]:
         if len(files) == 1 or sum(outline.points for outline in files) <= min(MAX_PART_POINTS, total / ranks):
@@ -123,7 +124,7 @@ def split_scenes(scenes: Sequence[list[Outline]], ranks: int) -> list[Part]:
         for half in np.array_split(order, 2):
             yield from halves([files[number] for number in half])
 
-    return [Part(files, scene) for scene in scenes for files in halves(scene)]
+    return [Part(files, scene) for scene in scenes for files in halves(scene.files)]
 
 
 def _joined(outlines: list[Outline], reach: float) -> list[list[Outline]]:

@@ -1,18 +1,19 @@
 """Labelling a room of any size in tiles, so that the points and votes in memory stay within a budget."""
 
-from bisect import bisect_right
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 from torch import Tensor
 
 from sparsefuse.data import Blocks, Cloud, Room
 from sparsefuse.data.cells import Tile, join_ranges
+from sparsefuse.data.room import CHUNK_POINTS
 from sparsefuse.inference.predictor import Predictor
 from sparsefuse.inference.sliding_window import Progress, no_progress, room_probabilities
 from sparsefuse.ops.cpu.neighbors import nearest_neighbors
 
-_MIN_THINNED_POINTS = 500_000  # that a tile keeps under any budget, so that its windows still get full samples
+_THINNED_SPACING = 0.6  # of a sample's spacing, which leaves each of its cubes a few points to choose from
 
 
 def tile_margin(blocks: Blocks) -> float:
@@ -21,44 +22,37 @@ def tile_margin(blocks: Blocks) -> float:
 
 
 def tiled_probabilities(
-    predictor: Predictor, room: Room, margin: float, max_points: int, advance: Progress = no_progress
+    predictor: Predictor, room: Room, max_points: int, advance: Progress = no_progress
 ) -> Iterator[tuple[Cloud, Tensor]]:
     """Points of the room, with only their `index` and any `label`, and their probabilities [n, classes].
 
-    A tile that is down to one window's side and still over `max_points` is thinned in its densest cells.
+    A tile that is down to one window's side and still over `max_points` is thinned, to somewhat more points than the
+    network would sample from it.
     """
-    tiles = room.cells.tiles(margin, max_points, min_side=margin)
-    max_points = max(max_points, _MIN_THINNED_POINTS)
-    if len(tiles) == 1 and len(room) <= max_points:
+    blocks = cast(Blocks, predictor.preprocess)
+    if len(room) <= max_points:
         yield room, room_probabilities(predictor, room, advance=advance)
         return
-    for tile in tiles:
-        part, inner_runs = room.crop(tile.runs, _most_in_a_run(room, tile, max_points)), np.flatnonzero(tile.is_inner)
+    cube_side = _THINNED_SPACING * (blocks.spacing or blocks.size / blocks.points**0.5)
+    for tile in room.cells.tiles(tile_margin(blocks), max_points, min_side=tile_margin(blocks)):
+        part = room.crop(tile.runs) if tile.num_points <= max_points else room.crop_by_cubes(tile.runs, cube_side)
+        inner_runs = np.flatnonzero(tile.is_inner)
         share = room.cells.counts[tile.runs[inner_runs]].sum() / len(room)
         probabilities = room_probabilities(predictor, part, inner_runs, lambda done: advance(done * share))  # noqa: B023
-        rows = join_ranges(*part.cells.runs[1:, inner_runs])
         if len(part) == tile.num_points:
+            rows = join_ranges(*part.cells.runs[1:, inner_runs])
             points = _index_and_label(part, rows)
             del part
             yield points, (probabilities := probabilities[rows])
         else:
-            yield from _spread(room, tile, part, probabilities, max_points // 4)
+            yield from _spread(room, tile, part, probabilities)
         del probabilities
 
 
-def _most_in_a_run(room: Room, tile: Tile, max_points: int) -> int:
-    """The highest cap on a run's points that keeps the tile within `max_points`, and at least one."""
-    counts = room.cells.counts[tile.runs]
-    return max(1, bisect_right(range(1, counts.max() + 1), max_points, key=lambda cap: np.minimum(counts, cap).sum()))
-
-
-def _spread(
-    room: Room, tile: Tile, thinned: Room, probabilities: Tensor, piece_points: int
-) -> Iterator[tuple[Cloud, Tensor]]:
+def _spread(room: Room, tile: Tile, thinned: Room, probabilities: Tensor) -> Iterator[tuple[Cloud, Tensor]]:
     """Gives each inner point of a tile the probabilities of the nearest point that its thinned copy has kept."""
     inner_runs = np.flatnonzero(tile.is_inner)
-    piece_of_run = room.cells.counts[tile.runs[inner_runs]].cumsum() // piece_points
-    for runs in np.split(inner_runs, np.flatnonzero(np.diff(piece_of_run)) + 1):
+    for runs in (inner_runs[piece] for piece in room.cells.pieces(tile.runs[inner_runs], CHUNK_POINTS // 4)):
         piece, kept = room.crop(tile.runs[runs]), join_ranges(*thinned.cells.runs[1:, runs])
         known, queries = ((coord - piece.coord[0]).astype(np.float32) for coord in (thinned.coord[kept], piece.coord))
         yield _index_and_label(piece, slice(None)), probabilities[kept[nearest_neighbors(known, queries, 1)[:, 0]]]

@@ -30,6 +30,7 @@ _LASZIP, _WAVEFORM = (b"laszip encoded", 22204), (b"LASF_Spec", 65535)
 _COMPRESSED_BITS = 0xC0  # of the point format
 _HAS_WAVEFORMS_BIT = 2  # of the encoding
 _POINTWISE, _CHUNK_SIZE_AT, _VARIABLE_CHUNKS = 1, 12, 2**32 - 1  # in LASzip's record
+_MIN_POINTS_BYTES = 100  # more than a LAZ with no points has after its records
 _MIN_PARALLEL_POINTS = 50_000  # one chunk of a usual LAZ
 
 _is_forked = False  # lazrs's threads do not survive a fork, so a child would wait for them forever
@@ -100,6 +101,9 @@ def read_container(file: IO[bytes]) -> Container:
         num_extended = int(
             header["minor_version"] == 3 and header["encoding"] & _HAS_WAVEFORMS_BIT and 0 < first < size
         )
+    points_end = first if num_extended else size
+    if not container.count and points_end - int(header["points_start"]) >= _MIN_POINTS_BYTES:
+        raise InputError("it is damaged: it holds points but states none, as if its writer was stopped")
     file.seek(min(first, size))
     return container._replace(extended=_read_records(file, num_extended, _EXTENDED_RECORD, size, size))
 

@@ -81,8 +81,8 @@ def test_degrees_in_text(checkpoint, labeller, tmp_path):
         sf.predict(checkpoint, TILE.xyz, fields=scan.fields, unit="deg", device="cpu")
 
 
-def test_geocentric_normals_point_up():
-    scan = in_system(4978)
+def test_geocentric_coordinates_are_known_without_a_crs_and_their_normals_point_up():
+    scan = Scan(in_system(4978).xyz)
     up = scan.xyz[:1] / np.linalg.norm(scan.xyz[0])
     np.testing.assert_allclose(frame_of(scan, "scan", None).level(up), [[0, 0, 1]], atol=0.02)
 

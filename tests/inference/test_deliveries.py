@@ -74,6 +74,14 @@ def test_so_do_those_that_are_shared_out_or_done_later(checkpoint, uncut, tmp_pa
     assert capsys.readouterr().err.count("Wrote") == 1 and share_as_uncut(tmp_path / "out", rows, uncut) > 0.999
 
 
+def test_the_unit_is_judged_once_by_the_largest_tile(checkpoint, tmp_path, capsys):
+    cut(tmp_path / "in")
+    sf.io.write(tmp_path / "in/0.laz", sf.io.read(tmp_path / "in/0.laz").take(slice(6)))
+    predict(checkpoint, tmp_path / "in", "-o", tmp_path / "out")
+    assert len(list((tmp_path / "out").glob("*.laz"))) == 4
+    assert (err := capsys.readouterr().err).count("metres are assumed") == 1 and "poorer labels" not in err
+
+
 def test_a_tile_is_labelled_again_when_its_neighbour_arrives(checkpoint, uncut, tmp_path, capsys):
     rows = cut(tmp_path / "in", 3)
     (tmp_path / "in/0.laz").rename(tmp_path / "0.laz")
@@ -91,7 +99,7 @@ def scenes_of(folder, boxes, inputs=Inputs(), **changes):  # noqa: B008
         sf.io.write(folder / f"{name}.las", Scan(xyz, **options))
     surveyor = Surveyor(inputs, None)
     scenes = find_scenes([surveyor.outline(path) for path, _ in sf.io.find([folder])], 10)
-    return sorted(" ".join(outline.path.stem for outline in scene) for scene in scenes)
+    return sorted(" ".join(outline.path.stem for outline in scene.files) for scene in scenes)
 
 
 @pytest.mark.parametrize(

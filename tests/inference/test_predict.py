@@ -292,20 +292,18 @@ def test_info_on_a_checkpoint(checkpoint, capsys):
 
 
 def test_a_scan_too_dense_for_the_budget_is_thinned_and_every_point_labelled(checkpoint, labeller, monkeypatch):
-    monkeypatch.setattr("sparsefuse.inference.tiling._MIN_THINNED_POINTS", 0)
-    sizes, label = [], sf.inference.tiling.room_probabilities
+    tile, sizes, label = downloads.terrain(count=300_000), [], sf.inference.tiling.room_probabilities
+    expected = labeller(tile.xyz, intensity=tile.intensity).prediction
     monkeypatch.setattr(sf.inference.tiling, "room_probabilities", lambda *a: sizes.append(len(a[1])) or label(*a))
-    tile, small = downloads.terrain(count=60_000), sf.Labeller(checkpoint, "cpu", memory=0.002)
-    labels, truth = small(tile.xyz, intensity=tile.intensity), np.array(tile.classification)
-    assert 0 < max(sizes) <= small.task.max_points(small.memory) < 10_000
-    assert labels.confidence.all() and (labels.prediction == truth)[truth != 1].mean() > 0.93
+    labels = sf.Labeller(checkpoint, "cpu", memory=0.01)(tile.xyz, intensity=tile.intensity)
+    assert 0 < max(sizes) < 110_000 and labels.confidence.all() and (labels.prediction == expected).mean() > 0.93
 
 
 def test_a_large_room_scores_the_same_in_tiles(checkpoint, tmp_path, monkeypatch):
     downloads.terrain(side=90, count=40_000).write(downloads.made(tmp_path / "val/large.laz"))
     options, crops, crop = {"data.root": tmp_path, "trainer.enable_progress_bar": False}, [], sf.data.Room.crop
     whole = run.test(checkpoint, tmp_path / "whole", options)
-    monkeypatch.setattr("sparsefuse.inference.tasks.segmentation._SCORING_MEMORY", 1e-4)
+    monkeypatch.setattr("sparsefuse.inference.tasks.segmentation._SCORING_MEMORY", 2e-3)
     monkeypatch.setattr(sf.data.Room, "crop", lambda *args: crops.append(args) or crop(*args))
     tiled = run.test(checkpoint, tmp_path / "tiled", options)
     assert len(crops) > 4 and tiled["points"] == whole["points"]

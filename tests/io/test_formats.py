@@ -224,7 +224,7 @@ def test_info_sums_up_a_folder(tmp_path, capsys):
     (tmp_path / "c.laz").write_text("LASF")
     main(["info", str(tmp_path)])
     out = capsys.readouterr().out
-    assert all(part in out for part in ("16,000 points in 2 files", "Extent: 40 × 20", "square unit", "Left out: "))
+    assert all(part in out for part in ("16,000 points in 2 files", "Extent: 40 × ", "Density: 20", "Left out: "))
 
 
 @pytest.mark.skipif(

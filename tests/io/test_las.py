@@ -168,6 +168,15 @@ def test_a_panic_in_the_decompressor_is_an_error_that_names_the_file(tmp_path):
         sf.io.read(tmp_path / "a.laz")
 
 
+@pytest.mark.parametrize("do_compress", [True, False])
+def test_a_header_that_was_never_finished_does_not_pass_for_an_empty_file(tmp_path, do_compress):
+    data = as_bytes(downloads.terrain(), do_compress=do_compress)
+    struct.pack_into("<I", data, 107, 0)
+    (tmp_path / "a.laz").write_bytes(data)
+    with pytest.raises(sf.InputError, match="holds points but states none"):
+        sf.io.read(tmp_path / "a.laz")
+
+
 def test_rows_without_coordinates_are_left_out_and_counted(tmp_path, caplog):
     xyz = np.array([[1, 2, 3], [np.nan, 0, 0], [4, 5, 6], [0, np.inf, 0]])
     sf.io.write(tmp_path / "a.laz", Scan(xyz, np.full((4, 3), 9), {"id": np.arange(4)}))

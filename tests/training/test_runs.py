@@ -115,7 +115,12 @@ def test_a_new_run_never_overwrites_an_earlier_one(finished, tmp_path, monkeypat
     assert train(None, {**quick, "trainer.max_steps": 3}, resume=True)["resumed_from_step"] == 2
 
 
-STEADY = {"schedule": {"type": "StepDecay", "epochs": 1}, "trainer.limit_val_batches": 0, "trainer.max_epochs": 3}
+STEADY = {
+    "freeze_norms": 0,
+    "schedule": {"type": "StepDecay", "epochs": 1},
+    "trainer.limit_val_batches": 0,
+    "trainer.max_epochs": 3,
+}
 
 
 @pytest.mark.parametrize("stop", [3, 4], ids=["between epochs", "inside an epoch"])

@@ -69,7 +69,7 @@ class SemanticSegmentation(Task):
         self.preprocess.check_scales(room, scan.source)
         report_isolated(len(room.isolated), scan.source)
         predictor, max_points = fastest_that_agrees(predictor, room), self.max_points(scan.memory)
-        for points, probabilities in tiled_probabilities(predictor, room, margin, max_points, scan.advance):
+        for points, probabilities in tiled_probabilities(predictor, room, max_points, scan.advance):
             yield points.index, probabilities
             del points, probabilities  # before the next tile is loaded
 
@@ -82,9 +82,9 @@ class SemanticSegmentation(Task):
         return len(self.clouds["val"])
 
     def score(self, predictor: Predictor, step: int) -> None:
-        room, margin = self.clouds["val"][step], tile_margin(self.preprocess)
+        room = self.clouds["val"][step]
         predicted = np.full(len(room), -1, np.int16)  # in the source's order
-        for points, probabilities in tiled_probabilities(predictor, room, margin, self.max_points(_SCORING_MEMORY)):
+        for points, probabilities in tiled_probabilities(predictor, room, self.max_points(_SCORING_MEMORY)):
             confidence, classes = (values.numpy() for values in probabilities.max(1))
             is_labelled = confidence > 0
             predicted[points.index[is_labelled]] = classes[is_labelled]
