@@ -303,7 +303,7 @@ def test_a_large_room_scores_the_same_in_tiles(checkpoint, tmp_path, monkeypatch
     downloads.terrain(side=90, count=40_000).write(downloads.made(tmp_path / "val/large.laz"))
     options, crops, crop = {"data.root": tmp_path, "trainer.enable_progress_bar": False}, [], sf.data.Room.crop
     whole = run.test(checkpoint, tmp_path / "whole", options)
-    monkeypatch.setattr("sparsefuse.inference.tasks.segmentation._SCORING_MEMORY", 2e-3)
+    monkeypatch.setattr("sparsefuse.inference.tasks.segmentation._SCORING_MEMORY", 4e-3)
     monkeypatch.setattr(sf.data.Room, "crop", lambda *args: crops.append(args) or crop(*args))
     tiled = run.test(checkpoint, tmp_path / "tiled", options)
     assert len(crops) > 4 and tiled["points"] == whole["points"]
