@@ -6,6 +6,7 @@ model = dict(width=0.5, filters=16, samples=[512, 128, 32, 16], neighbors=[16, 1
 preprocess = dict(size=2.0, spacing=0.04, points=4096, features=["color", "position", "storey_height", "local_shape"])
 loader = dict(batch_size=4, steps_per_epoch=100)
 loss = dict(jaccard=4.0)
-optimizer = dict(lr=6e-3, weight_decay=0.05)
+optimizer = dict(_delete_=True, type="Muon", lr=1.5e-2, weight_decay=0.1)
+freeze_norms = 0.3
 evaluation = dict(overlap=0.5)
-trainer = dict(max_epochs=20, check_val_every_n_epoch=20)
+trainer = dict(max_epochs=32, check_val_every_n_epoch=32)

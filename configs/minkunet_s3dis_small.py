@@ -13,4 +13,4 @@ model = dict(
     depths=[1, 1, 1],
     engine="auto",
 )
-trainer = dict(max_epochs=17, check_val_every_n_epoch=17)
+trainer = dict(max_epochs=24, check_val_every_n_epoch=24)

@@ -116,6 +116,11 @@ def field_name(attribute: str) -> str:
     return attribute.removeprefix("field:")
 
 
+def partial_label(number: int) -> int:
+    """The label of a point that is in one of several classes: those at that place in `partial_labels`."""
+    return IGNORE - 1 - number
+
+
 def target_labels(cloud: Cloud) -> np.ndarray:
     """What a model should predict: a label for each point [N], or the category [1] of a shape that has none."""
     return cloud.category[:1] if "category" in cloud and "label" not in cloud else cloud.label

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsefuse.data.cloud import Cloud, check_labels, field_name, target_labels
+from sparsefuse.data.cloud import IGNORE, Cloud, check_labels, field_name, partial_label, target_labels
 from sparsefuse.data.field_scales import training_scale
 from sparsefuse.data.preprocessing import Preprocessing
 from sparsefuse.data.room import Room
@@ -20,7 +20,11 @@ class Statistics(NamedTuple):
 
 
 def measure(
-    clouds: Sequence[Cloud], preprocess: Preprocessing, num_classes: int, name_of: Callable[[int], str]
+    clouds: Sequence[Cloud],
+    preprocess: Preprocessing,
+    num_classes: int,
+    name_of: Callable[[int], str],
+    num_partial: int = 0,
 ) -> Statistics:
     """Also refuses a cloud that lacks one of the model's inputs, or has a label out of range."""
     sizes, class_counts = np.zeros(len(clouds), np.int64), np.zeros(num_classes, np.int64)
@@ -31,6 +35,8 @@ def measure(
         sizes[number] = len(cloud)
         for chunk in cloud.chunks() if isinstance(cloud, Room) else [cloud]:
             label = np.ascontiguousarray(target_labels(chunk))
+            if num_partial:
+                label = np.where(label >= partial_label(num_partial - 1), label.clip(IGNORE), label)
             check_labels(label, num_classes, source)
             class_counts += np.bincount(label + 1, minlength=num_classes + 1)[1:]
         for name, scale in cloud.scales.items() if isinstance(cloud, Room) else ():

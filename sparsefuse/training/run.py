@@ -29,7 +29,7 @@ from sparsefuse.io.files import atomic
 from sparsefuse.io.scratch import scratch_folder
 from sparsefuse.models.checkpoint import Checkpoint, read_checkpoint
 from sparsefuse.ops.dispatch import has_fast_bfloat16
-from sparsefuse.registry import build
+from sparsefuse.registry import build, takes
 from sparsefuse.training.callbacks import AtomicCheckpointIO, ProgressBar, RunFiles, StopOnSigterm
 from sparsefuse.training.class_weights import class_weights
 from sparsefuse.training.folders import claim, folder_to_resume, new_folder
@@ -126,7 +126,11 @@ def _fit_to_data(module: TrainingModule, last: Checkpoint | None) -> None:
         config["preprocess"]["scales"] = task.preprocess.scales = statistics.scales | task.preprocess.scales | stored
     task.check_scales()
     weights = class_weights(config["loss"].get("weights"), task.classes, statistics.class_counts)
-    module.loss = build({**config["loss"], "weights": weights} if weights else config["loss"])
+    partial_labels = [list(classes) for classes in task.data.partial_labels]
+    if partial_labels and not takes(config["loss"], "partial_labels", "loss"):
+        raise InputError(f"the data has partial labels, and the loss {config['loss']['type']} takes no partial_labels")
+    from_data = {"weights": weights, "partial_labels": partial_labels}
+    module.loss = build(config["loss"] | {key: value for key, value in from_data.items() if value})
     counts = {split: measured.class_counts for split, measured in task.statistics.items()}
     Console(stderr=True).print(class_table(task.classes, counts, weights))
     if absent := [name for name, count in zip(task.classes, statistics.class_counts, strict=True) if not count]:

@@ -17,11 +17,13 @@ Split = Literal["train", "val"]
 class LabelledData(ABC):
     """What all data sets have. `classes` holds the names in the order of the labels.
 
-    `label_values` is what a prediction holds for each class, and `ignore_value` for a point without coordinates.
+    `label_values` is what a prediction holds for each class, and `ignore_value` for a point that has no label.
+    `partial_labels` lists the classes that each of the labels -2, -3 and so on allows. Such points are not scored.
     """
 
     classes: Sequence[str]
     ignore_value = IGNORE
+    partial_labels: Sequence[Sequence[int]] = ()
     is_labelled = True  # false where the held-out data has no labels, and can only be exported
 
     @property
@@ -38,6 +40,10 @@ class RoomDataset(LabelledData):
     @abstractmethod
     def rooms(self, split: Split) -> Sequence[Room]:
         """The rooms of "train" or "val": a list, or for more than memory holds, what `cached_rooms` returns."""
+
+    def sampling_weights(self, rooms: Sequence[Room], sizes: np.ndarray) -> np.ndarray:
+        """How often training draws from each of its rooms, which hold `sizes` points."""
+        return sizes
 
     def coverage(self, scored: int) -> str:
         """A sentence for the report, on what the scored rooms stand for."""

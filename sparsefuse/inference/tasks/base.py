@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsefuse.config import EvaluationSettings
-from sparsefuse.data import Blocks, Cloud, Room, ShapeDataset, Shapes, TrainingSamples
+from sparsefuse.data import IGNORE, Blocks, Cloud, Room, ShapeDataset, Shapes, TrainingSamples
 from sparsefuse.data.datasets.base import Split
 from sparsefuse.data.statistics import Statistics, measure
 from sparsefuse.data.variations import Variation
@@ -95,7 +95,11 @@ class Task(ABC):
             if len(self.clouds[split]) == 0:
                 raise InputError(f"{type(data).__name__} has no {self.unit} in its {split} split")
             self.statistics[split] = measure(
-                self.clouds[split], self.preprocess, len(self.classes), partial(self.name_of, split=split)
+                self.clouds[split],
+                self.preprocess,
+                len(self.classes),
+                partial(self.name_of, split=split),
+                len(data.partial_labels),
             )
             if "train" in splits and not self.statistics[split].class_counts.any():
                 name = "training" if split == "train" else "held-out"
@@ -146,9 +150,9 @@ class Task(ABC):
         self.totals = {name: np.zeros(shape, np.int64) for name, shape in shapes.items()}
 
     def count(self, predicted: np.ndarray, truth: np.ndarray) -> None:
-        """Adds to the confusion matrix. Ignored labels fall in a row of their own, which is dropped."""
+        """Adds to the confusion matrix. Ignored and partial labels fall in a row of their own, which is dropped."""
         size = len(self.classes)
-        pairs = np.bincount((truth.astype(np.int64) + 1) * size + predicted, minlength=(size + 1) * size)
+        pairs = np.bincount((truth.astype(np.int64).clip(IGNORE) + 1) * size + predicted, minlength=(size + 1) * size)
         self.totals["confusion"] += pairs.reshape(-1, size)[1:]
 
     def result(self, device: torch.device | str = "cpu") -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from sparsefuse.data import Blocks, Room, RoomDataset, TrainingSamples
+from sparsefuse.data import IGNORE, Blocks, Room, RoomDataset, TrainingSamples
 from sparsefuse.data.datasets.base import Split
 from sparsefuse.data.scene_augment import JoinRooms, RandomThinning, StackRooms
 from sparsefuse.data.statistics import point_spacing
@@ -36,9 +36,8 @@ class SemanticSegmentation(Task):
         return self.data.rooms(split)
 
     def training_samples(self, seed: int) -> TrainingSamples:
-        return TrainingSamples(
-            self.clouds["train"], self.preprocess, self.augment, seed, self.statistics["train"].sizes
-        )
+        weights = self.data.sampling_weights(self.clouds["train"], self.statistics["train"].sizes)
+        return TrainingSamples(self.clouds["train"], self.preprocess, self.augment, seed, weights)
 
     def training_spacing(self) -> Spacing | None:
         samples = self.training_samples(0)
@@ -90,7 +89,8 @@ class SemanticSegmentation(Task):
             predicted[points.index[is_labelled]] = classes[is_labelled]
             self.count(classes[is_labelled], points.label[is_labelled])
             del points, probabilities
-        self.totals["set_aside"] += np.bincount(room.label[room.isolated] + 1, minlength=len(self.classes) + 1)[1:]
+        missed = room.label[room.isolated].clip(IGNORE)
+        self.totals["set_aside"] += np.bincount(missed + 1, minlength=len(self.classes) + 1)[1:]
         self.totals["scored"] += 1
         if step == 0:
             self._shown = room.thinned(MAX_POINTS)
@@ -102,6 +102,6 @@ class SemanticSegmentation(Task):
     def draw(self, folder: Path) -> None:
         super().draw(folder)
         shown, name = self._shown, self.clouds["val"][0].name
-        color, truth = shown.attributes.get("color"), shown.label if self.data.is_labelled else None
+        color, truth = shown.attributes.get("color"), shown.label.clip(IGNORE) if self.data.is_labelled else None
         colors = palette_for(self.data.label_values)
         save_picture(folder / "prediction.png", name, shown.coord, color, shown.prediction, self.classes, truth, colors)
