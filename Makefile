@@ -29,7 +29,7 @@ lint: $(call installed,lint)
 
 $(VENV)/.base: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet "$(TORCH)"
+	$(RUN) -m pip install --quiet $(TORCH)
 	$(RUN) -m pip install --quiet --editable .
 	touch $@
 

@@ -31,7 +31,18 @@ class Weights:
         return self.state[self.prefix + name]
 
 
-def same_as_oracle(model, run, oracle, tolerance, inputs=()):
+def same_as_oracle(module, *args, **options):
+    """Tried again with slightly other weights, since a ReLU whose input rounds across zero changes the gradients."""
+    try:
+        _same_as_oracle(module, *args, **options)
+    except AssertionError:
+        with torch.no_grad():
+            for weight in module.parameters():
+                weight.mul_(1 + 0.01 * torch.randn_like(weight))
+        _same_as_oracle(module, *args, **options)
+
+
+def _same_as_oracle(model, run, oracle, tolerance, inputs=()):
     """`run()` and `oracle(weights, *inputs)` agree on the output, every gradient and the norms' running statistics."""
     weights, exact_inputs = Weights.of(model), exact(*inputs)
     expected = oracle(weights, *exact_inputs)
