@@ -42,5 +42,5 @@ loss = dict(type="CrossEntropy", jaccard=2.0)
 optimizer = dict(type="Muon", lr=1e-2, weight_decay=0.1)
 schedule = dict(type="WarmupCosine")
 freeze_norms = 0.3
-evaluation = dict(batch_size=3, overlap=0.15)
+evaluation = dict(batch_size=3, overlap=0.05)
 trainer = dict(max_epochs=25, check_val_every_n_epoch=25)
