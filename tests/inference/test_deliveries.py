@@ -1,6 +1,7 @@
 """Whole folders through `predict`: scenes, class codes, and what may go wrong on the way."""
 
 import errno
+import logging
 import os
 import shutil
 import signal
@@ -217,7 +218,9 @@ def test_a_full_disk_is_named(checkpoint, tile, tmp_path, monkeypatch):
     assert os.listdir(tmp_path / "out") == []
 
 
-def test_every_scan_in_a_folder_is_labelled_and_the_rest_is_named(checkpoint, tile, tmp_path, capsys):
+def test_every_scan_in_a_folder_is_labelled_and_the_rest_is_named(checkpoint, tile, tmp_path, capsys, monkeypatch):
+    # pytest-xdist cannot send a captured log that holds a name which is not UTF-8.
+    monkeypatch.setattr(logging.getLogger("sparsefuse"), "propagate", False)
     folder, names = tile.parent, ["licence_area_12.laz", "n" * 251 + ".laz", os.fsdecode(b"relev\xe9.laz")]
     for name in (*names, "b.copc.laz", ".hidden.laz", "../elsewhere/linked.laz"):
         shutil.copy(tile, downloads.made(folder / name))
