@@ -51,10 +51,10 @@ def _receipt_file(target: Path) -> Path:
 
 
 def beside(path: Path, prefix: str, suffix: str) -> Path:
-    """A file named after `path`. A name that would be too long ends in a digest instead."""
+    """A file named after `path`. A name that would be too long is shortened with a digest."""
     name = os.fsencode(path.name)
     if len(name) + len(prefix) + len(suffix) > _MAX_NAME_BYTES:
-        name = os.fsencode(path.name[:50]) + hashlib.sha256(name).hexdigest()[:16].encode()
+        name = os.fsencode(path.name[:50] + hashlib.sha256(name).hexdigest()[:16] + path.suffix)
     return path.with_name(prefix + os.fsdecode(name) + suffix)
 
 
