@@ -33,6 +33,7 @@ def is_flagged(scan: Scan, noise_codes: Collection[int]) -> np.ndarray:
     flagged = np.zeros(len(scan), bool)
     for values, codes in ((classification, noise_codes), (withheld, (1,))):
         if values is not None and values.ndim == 1:
+            numbers = as_numbers(values)
             for code in codes:
-                flagged |= as_numbers(values) == code
+                flagged |= numbers == code
     return flagged

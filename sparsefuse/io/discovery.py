@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sparsefuse.errors import InputError
 from sparsefuse.io.files import FORMATS, format_of, is_scan
+from sparsefuse.io.scratch import SCRATCH_PREFIX
 
 _NOTES = re.compile(r"(readme|licen[sc]e)\.txt", re.IGNORECASE)
 _MAX_NAMED = 20
@@ -50,7 +51,7 @@ def _files_under(folder: Path, visited: set[Path]) -> Iterator[Path]:
     for entry in entries:
         if not os.path.isdir(entry):
             yield entry
-        elif entry.resolve() not in visited and not entry.name.startswith(".sparsefuse-"):
+        elif entry.resolve() not in visited and not entry.name.startswith(SCRATCH_PREFIX):
             yield from _files_under(entry, visited)
 
 

@@ -11,7 +11,7 @@ from tempfile import gettempdir, mkdtemp
 
 from filelock import FileLock
 
-_PREFIX, _LOCK = ".sparsefuse-", ".lock"
+SCRATCH_PREFIX, _LOCK = ".sparsefuse-", ".lock"
 _GRACE_SECONDS = 60  # in which a folder that holds nothing may still be waiting for its lock
 
 
@@ -21,7 +21,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     parent = parent or Path(gettempdir())
     parent.mkdir(parents=True, exist_ok=True)
     _sweep_once(parent.absolute())
-    folder = Path(mkdtemp(prefix=_PREFIX, dir=parent))
+    folder = Path(mkdtemp(prefix=SCRATCH_PREFIX, dir=parent))
     try:
         with FileLock(folder / _LOCK):
             yield folder
@@ -35,7 +35,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 def sweep(parent: Path) -> None:
     """Removes the scratch folders in `parent` that no process holds."""
-    for folder in parent.glob(f"{_PREFIX}*"):
+    for folder in parent.glob(f"{SCRATCH_PREFIX}*"):
         with suppress(OSError):  # which includes the lock's timeout
             is_new = set(os.listdir(folder)) <= {_LOCK} and time.time() - folder.stat().st_mtime < _GRACE_SECONDS
             if not (is_new or folder.is_symlink()):
