@@ -54,8 +54,9 @@ class Labels(NamedTuple):
 class Labeller:
     """A predictor: it labels scans with a checkpoint's model.
 
-    `memory`, in GB, bounds the points held at once and changes no label. `votes` and `overlap` replace the
-    checkpoint's own. `unit`, such as `ft` or `m,ft`, serves scans that state none.
+    `memory`, in GB, bounds the points held at once. It changes no label, unless the scan is so dense that it must be
+    thinned to fit. `votes` and `overlap` replace the checkpoint's own. `unit`, such as `ft` or `m,ft`, serves scans
+    that state none.
 
     `dtype` is what the network computes in. `auto` is float16 on a GPU; on a CPU it is float32, or bfloat16 for a
     large scan if the processor is faster in it and 99.9% of the labels in some of the scan's windows agree.
