@@ -6,6 +6,8 @@ word is one float32 value, or two bfloat16 values on a processor with a bfloat16
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import product
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -32,9 +34,9 @@ from sparsefuse.ops.cpu.simd import (
 )
 from sparsefuse.ops.dispatch import cdiv
 
-# The rows of a register block, by its width in vectors. They are chosen so that the accumulators, one row of `b` and
-# one value of `a` fill the registers.
-_BLOCK_M_BY_VECTORS = {1: 8, 2: 8, 3: 8, 4: 6, 5: 5} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4}
+# The rows of a register block, by its width in vectors. They are chosen so that the accumulators, the shorter of the
+# two operands and one vector of the other fill the registers.
+_BLOCK_M_BY_VECTORS = {1: 8, 2: 8, 3: 8, 4: 6, 5: 5} if REGISTERS == 32 else {1: 8, 2: 6, 3: 4, 4: 3}
 MAX_PANEL_VECTORS = max(_BLOCK_M_BY_VECTORS)
 MAX_PREFETCH_LINES = 4096  # the capacity of a prefetch list, in cache lines
 _CACHE_LINE_BYTES = 64
@@ -172,13 +174,15 @@ def _register_block(builder: ir.IRBuilder, first: ir.Value, block_m: int, block_
     a_starts = row_starts(a, a_rows)
     accs = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(block_vectors)] for _ in range(block_m)]
     with cgutils.for_range(builder, depth) as loop:
-        b_row = builder.gep(b, [offset(b_stride, loop.index)])
-        b_vectors = [builder.load(pointer, align=4) for pointer in vectors_at(b_row)]
+        b_pointers = vectors_at(builder.gep(b, [offset(b_stride, loop.index)]))
         a_offset = offset(a_stride, loop.index)
-        for a_start, acc_row in zip(a_starts, accs, strict=True):
-            a_value = broadcast(builder, builder.load(builder.gep(a_start, [a_offset])))
-            for b_vector, acc in zip(b_vectors, acc_row, strict=True):
-                builder.store(_accumulate(builder, a_value, b_vector, builder.load(acc)), acc)
+        # Each operand is loaded where it is first used, and the inner loop runs over those that stay in registers.
+        load_a = cache(lambda row: broadcast(builder, builder.load(builder.gep(a_starts[row], [a_offset]))))
+        load_b = cache(lambda column: builder.load(b_pointers[column], align=4))
+        cells = product(range(block_m), range(block_vectors))
+        for row, column in sorted(cells, key=itemgetter(int(block_m < block_vectors))):
+            acc = accs[row][column]
+            builder.store(_accumulate(builder, load_a(row), load_b(column), builder.load(acc)), acc)
 
     results = [
         (builder.fadd(builder.load(pointer, align=4), builder.load(acc)), pointer)

@@ -10,7 +10,16 @@ from torch import Tensor
 
 from sparsefuse.ops.cpu.runtime import Kernel, inline, routine, scratch
 from sparsefuse.ops.cpu.simd import LANES, fma, load, matrix_at, store
-from sparsefuse.ops.cpu.small import add_product, clear, padded_matrix, padded_size, product, transpose_into
+from sparsefuse.ops.cpu.small import (
+    add_product,
+    clear,
+    mirror_lower,
+    padded_matrix,
+    padded_size,
+    product,
+    symmetric_product,
+    transpose_into,
+)
 from sparsefuse.ops.muon import EPS, NS_STEPS, QUINTIC
 
 _SLICE_LENGTH = 192  # rows or columns in one slice of a weight's longer side
@@ -92,7 +101,8 @@ def _sum_gram(gram, grad, mean, momentum, buffers):
         direction, transposed = (tall, wide) if is_tall else (wide, tall)
         _nesterov_direction(direction, grad, mean, top, left, momentum, np.bool_(True))
         transpose_into(transposed, direction)
-        add_product(gram, wide, tall)
+        add_product(gram, wide, tall, np.bool_(True))
+    mirror_lower(gram)
 
 
 @inline
@@ -112,23 +122,24 @@ def _newton_schulz(gram, factor, total, spare):
     """Runs the Newton-Schulz rounds, and replaces `gram` by the product of their factors `a·I + b·gram + c·gram²`.
 
     That product orthogonalizes the matrix that `gram` came from. The other three arguments are scratch matrices.
+    All of these are polynomials in one symmetric matrix, so each product is symmetric.
     """
     origin = np.intp(0)
     a, b, c = QUINTIC
     for iteration in range(NS_STEPS):
-        product(factor, gram, gram)
+        symmetric_product(factor, gram, gram)
         _scale_and_add(factor, origin, origin, c, gram, b)
         for row in range(len(factor)):
             factor[row, row] += a
         if iteration == NS_STEPS - 1:
-            product(gram, factor, total)
+            symmetric_product(gram, factor, total)
             return
-        product(spare, factor, gram)
-        product(gram, spare, factor)
+        symmetric_product(spare, factor, gram)
+        symmetric_product(gram, spare, factor)
         if iteration == 0:
             total, factor = factor, total
         else:
-            product(spare, factor, total)
+            symmetric_product(spare, factor, total)
             total, spare = spare, total
 
 
