@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsefuse.ops.cpu.runtime import Kernel, as_array, by_rows, helper, or_empty
+from sparsefuse.ops.cpu.runtime import Kernel, accumulators, as_array, by_rows, helper, or_empty
 from sparsefuse.ops.cpu.simd import LANES, fma, load, relu, round_up_to_lanes, splat, store, where
 from sparsefuse.ops.dispatch import cdiv
 
@@ -72,7 +72,7 @@ def _affine(weight: Tensor, bias: Tensor, mean: Tensor, rstd: Tensor) -> np.ndar
 
 def _partial_sums(x: Tensor) -> np.ndarray:
     """Allocates two zeroed rows of partial sums for each task of a launch over the rows of `x`."""
-    return np.zeros((2 * max(1, cdiv(*by_rows(x))), round_up_to_lanes(x.shape[1])), np.float32)
+    return accumulators(2 * max(1, cdiv(*by_rows(x))), x.shape[1])
 
 
 @helper

@@ -23,13 +23,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from sparsefuse.ops.cpu.simd import FEATURES
+from sparsefuse.ops.cpu.simd import FEATURES, round_up_to_lanes
 from sparsefuse.ops.cpu.threads import GOMP_PARALLEL
 
 # Numba's runtime (NRT) is off, so a kernel cannot allocate and its threads share no reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SCALAR_TYPES = {int, bool, float, np.float32, np.int64, np.uint64}
 _TASK_ELEMENTS = 1 << 16  # elements per task, for a kernel that only streams through memory
+_ROW_GAP = 32  # float32 values in the pair of cache lines that a processor fetches together
 _OPS_FOLDER = Path(__file__).parents[1]  # a kernel's constants and helpers may come from any of these files
 _SOURCE_FILES = sorted([*_OPS_FOLDER.glob("*.py"), *_OPS_FOLDER.glob("cpu/*.py")])
 _SOURCES_HASH = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCE_FILES))).digest()
@@ -95,6 +96,14 @@ def by_rows(x: Tensor) -> tuple[int, int]:
 def scratch(*shape: int) -> np.ndarray:
     """Allocates a float32 buffer of `shape` for each thread. It uses torch, which aligns memory to a cache line."""
     return torch.empty((torch.get_num_threads(), *shape), dtype=torch.float32, device="cpu").numpy()
+
+
+def accumulators(rows: int, channels: int) -> np.ndarray:
+    """Allocates float32 zeros [rows, at least `channels`] for tasks to add to.
+
+    The rows are aligned and lie apart, since threads that write to neighbouring cache lines halve each other's speed.
+    """
+    return torch.zeros((rows, round_up_to_lanes(channels) + _ROW_GAP), dtype=torch.float32, device="cpu").numpy()
 
 
 def or_empty(x: Tensor | None, ndim: int, dtype: torch.dtype) -> Tensor | np.ndarray:

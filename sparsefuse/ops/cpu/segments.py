@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sparsefuse.errors import InputError
 from sparsefuse.ops.cpu.groups import check_ptr, check_rows, group, reduce_groups
-from sparsefuse.ops.cpu.runtime import Kernel, helper, or_empty
-from sparsefuse.ops.cpu.simd import LANES, at, fma, lane_bits, load, maximum, round_up_to_lanes, store
+from sparsefuse.ops.cpu.runtime import Kernel, accumulators, helper, or_empty
+from sparsefuse.ops.cpu.simd import LANES, at, fma, lane_bits, load, maximum, store
 from sparsefuse.ops.segments import sizes
 
 _PARTS_PER_CLOUD = 32
@@ -66,7 +66,7 @@ def _checked_rows(rows: Tensor | None, x: Tensor, ptr: Tensor) -> Tensor | np.nd
 
 
 def _partial_sums(like: Tensor) -> np.ndarray:
-    return np.zeros((len(like) * _PARTS_PER_CLOUD, round_up_to_lanes(like.shape[1])), np.float32)
+    return accumulators(len(like) * _PARTS_PER_CLOUD, like.shape[1])
 
 
 def _totals(parts: np.ndarray) -> Tensor:
