@@ -42,7 +42,8 @@ class Cloud:
         fields = [(name, types.get(name, "<f4"), values.shape[1:]) for name, values in self.attributes.items()]
         records = np.empty(len(self), fields)
         for name, values in self.attributes.items():
-            records[name] = values
+            for column in np.ndindex(values.shape[1:]):  # NumPy would loop over a row's few values, which is slower
+                records[name][:, *column] = values[:, *column]
         return records
 
     def take(self, rows: Any) -> "Cloud":
@@ -141,13 +142,14 @@ def make_cloud(
         label = np.full(count, label)
     given = {"coord": coord, "color": color, "label": label, "normal": normal}
     given |= {field_attribute(name): values for name, values in (fields or {}).items()}
-    cloud = Cloud(**{name: np.asarray(values) for name, values in given.items() if values is not None})
+    # Checks and bounds run several times as fast on contiguous columns.
+    cloud = Cloud(**{name: np.asarray(values, order="F") for name, values in given.items() if values is not None})
     for name, values in cloud.attributes.items():
         width = {"coord": (3,), "color": (3,), "normal": (3,), "label": ()}.get(name, values.shape[1:2])
         if values.shape != (count, *width) or values.dtype.kind not in "fiub":
             found = f"{values.dtype} {list(values.shape)}"
             raise InputError(f"the {name} of {source} must hold numbers, {[count, *width]}, not {found}")
-    check_points(coord, color := cloud.attributes.get("color"), source)
+    check_points(cloud.coord, color := cloud.attributes.get("color"), source)
     if color is not None and color.dtype.kind == "f":
         cloud["color"] = (color * 255 if color.max(initial=0) <= 1 else color).round()
     if label is not None:

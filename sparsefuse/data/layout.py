@@ -52,19 +52,19 @@ def write_sorted(
 
     The corner is no higher than that of `span`, the lowest and highest x and y [2, 2] of a larger scene.
     """
-    low, high, count, chunk_scales = np.full(3, inf), np.full(3, -inf), 0, []
+    count, chunk_bounds, chunk_scales = 0, [], []
 
     def numbered() -> Iterator[tuple[str, Cloud]]:
         for chunk in filter(len, chunks):
+            chunk_bounds.append(bounds_of(np.asarray(chunk.coord, np.float64)))
             chunk_scales.append(field_scales(chunk))
             yield source, Cloud(**{"index": np.arange(count, count + len(chunk)), **chunk.attributes})
 
     for records in write_records(file, numbered()):
-        chunk_low, chunk_high = bounds_of(records["coord"])
-        low, high = np.minimum(low, chunk_low), np.maximum(high, chunk_high)
         count, unsorted_type = count + len(records), records.dtype
     if count == 0:
         raise InputError(f"{source} has no points")
+    low, high = bounds_of(np.concatenate(chunk_bounds))
     if span is not None:
         low[:2] = np.minimum(low[:2], span[0])
     extent = high - low

@@ -38,7 +38,7 @@ class Points:
         if feat.device != coord.device:
             raise InputError(f"coord is on {coord.device} but feat is on {feat.device}")
         for name, values in (("coord", coord), ("feat", feat)):
-            if not values.isfinite().all():
+            if not (values.sum().isfinite() or values.isfinite().all()):  # the sum is far quicker, but may overflow
                 first_row = int((~values.isfinite()).nonzero()[0, 0])
                 raise InputError(f"{name} holds NaN or infinity, first in row {first_row}")
         self.coord = coord if coord.is_floating_point() else coord.double()

@@ -40,4 +40,4 @@ def _read_array(file: Path, width: int) -> np.ndarray:
     array = array[:, None] if array.ndim == 1 else array
     if array.shape[1:] != (width,) or array.dtype.kind not in "fiu":
         raise InputError(f"'{file}' must hold numbers, [N, {width}], not {array.dtype} {list(array.shape)}")
-    return np.asarray(array)
+    return np.asarray(array, order="F")

@@ -47,8 +47,8 @@ def _join_copies(copies: list[np.ndarray]) -> np.ndarray:
     """One object from files such as `wall_3.txt` and `wall_3 (1).txt`: the longest, and rows that only others have."""
     table, *others = sorted(copies, key=len, reverse=True)
     for other in others:
-        is_new = ~np.isin(other.view(_WHOLE_ROW)[:, 0], table.view(_WHOLE_ROW)[:, 0])
-        table = np.concatenate([table, other[is_new]])
+        rows, known = (np.ascontiguousarray(copy).view(_WHOLE_ROW)[:, 0] for copy in (other, table))
+        table = np.concatenate([table, other[~np.isin(rows, known)]])
     return table
 
 
@@ -64,7 +64,7 @@ def _read_text(file: Path) -> np.ndarray:
             csv.ParseOptions(delimiter=" "),
             csv.ConvertOptions(column_types=dict.fromkeys(_COLUMNS, pyarrow.float64()), null_values=[]),
         )
-        rows = np.column_stack([column.to_numpy() for column in table.columns])
+        rows = np.stack([column.to_numpy() for column in table.columns]).T
     except pyarrow.ArrowInvalid:
         rows = _read_untidy_text(file)
     if len(rows) == 0:
