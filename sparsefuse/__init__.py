@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from sparsefuse.models.checkpoint import load
     from sparsefuse.registry import build, register
     from sparsefuse.structures import Points, SparseTensor
+    from sparsefuse.training.run import train
 
 __all__ = [
     "InputError", "Labeller", "Points", "SparseTensor", "build", "convert", "data", "engines", "inference", "io",
     "load", "load_config", "models", "nn", "ops", "optimize", "port_weights", "predict", "register", "structures",
+    "train",
 ]  # fmt: skip
 
 _HOMES = {
@@ -33,6 +35,7 @@ _HOMES = {
     "port_weights": "integrations.porting",
     "predict": "inference.labeller",
     "register": "registry",
+    "train": "training.run",
 }
 
 

@@ -23,6 +23,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     handler = logging.StreamHandler()
     log.addHandler(handler)
     try:
+        for module in getattr(args, "modules", ()):
+            from sparsefuse.own_modules import import_own
+
+            import_own(module)
         args.run(args)
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
@@ -38,6 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("config", help="a config file, or the name of a shipped one")
     train.add_argument("--work-dir", help="where results go (default: a new folder in work_dirs/)")
     train.add_argument("--resume", action="store_true", help="go on from the work folder's last.ckpt")
+    train.add_argument(
+        "--auto-resume", dest="resume", action="store_const", const="auto", help="the same, or start if there is none"
+    )
     train.add_argument("--amp", action="store_true", help="train in mixed precision")
     train.set_defaults(run=_train)
 
@@ -108,6 +115,16 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("checkpoint")
     export.add_argument("-o", "--out", required=True, metavar="FILE", help="such as model.onnx")
     export.set_defaults(run=_export)
+
+    for command in (test, predict, export):
+        command.add_argument(
+            "--import",
+            dest="modules",
+            action="append",
+            default=[],
+            metavar="MODULE",
+            help="first run this module or .py file, which registers parts of your own",
+        )
 
     info = commands.add_parser("info", help="show a scan's fields, extent and labels, or a checkpoint's classes")
     info.add_argument("scans", nargs="+", metavar="PATH", help="scans, folders of them, or checkpoints")

@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sparsefuse.errors import InputError, unknown
+from sparsefuse.own_modules import allow_imports_from, import_statements
 from sparsefuse.registry import build, resolve
 from sparsefuse.validation import (
     Fraction,
@@ -93,6 +94,7 @@ _PARTS = {
 }
 _SETTINGS = {"loader": LoaderSettings, "evaluation": EvaluationSettings, "postprocess": PostprocessSettings}
 _DEFAULTS = asdict(_RunSettings())
+_PATH_KEY = re.compile(r"(^|[._])(root|cache|init_from|dir|dirpath|folder|path|file)$")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -129,10 +131,10 @@ def as_literal(values: Any) -> Any:
 
 
 def as_source(config: DictConfig) -> str:
-    """A config file, free of bases, that loads back to the same values."""
-    return "".join(
-        f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in as_literal(as_dict(config)).items()
-    )
+    """A config file, free of bases, that imports the user's own parts and loads back to the same values."""
+    values = as_dict(config)
+    sections = (f"{key} = {pformat(value, sort_dicts=False)}\n" for key, value in as_literal(values).items())
+    return import_statements(values) + "".join(sections)
 
 
 def parse_options(options: Iterable[str], flag: str = "--cfg-options") -> dict[str, Any]:
@@ -142,7 +144,9 @@ def parse_options(options: Iterable[str], flag: str = "--cfg-options") -> dict[s
         key, equals, text = option.partition("=")
         if not (key and equals):
             raise InputError(f"{flag} takes KEY=VALUE, not '{option}'")
-        overrides[key] = _parse_value(text)
+        value = _parse_value(text)
+        is_path = _PATH_KEY.search(key) and type(value) in (int, float)  # such as a folder called 2024_01_15
+        overrides[key] = text if is_path else value
     return overrides
 
 
@@ -170,6 +174,7 @@ def _locate(path: Path) -> Path:
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise InputError(f"config '{path}' is its own _base_")
+    allow_imports_from(path.parent)
     try:
         names = runpy.run_path(str(path))
     except Exception as error:
@@ -214,7 +219,9 @@ def _resolve_auto(config: DictConfig) -> None:
 def _check(config: DictConfig) -> None:
     values = as_dict(config)
     for key, value in values.items():
-        if key in _PARTS:
+        if key == "optimizer" and isinstance(value, dict):
+            _check_optimizer(**value)
+        elif key in _PARTS:
             resolve(value, _PARTS[key], key)
         elif key not in _DEFAULTS:
             raise unknown("config key", key, [*_PARTS, *_DEFAULTS])
@@ -224,3 +231,11 @@ def _check(config: DictConfig) -> None:
         resolve(step, "augmentation", f"augment.{position}")
     for key, section in _SETTINGS.items():
         section(**check_arguments(section, settings[key], key))
+
+
+def _check_optimizer(groups: Any = (), **spec: Any) -> None:
+    resolve(spec, "optimizer", "optimizer")
+    for position, group in enumerate(groups):
+        if not (isinstance(group, dict) and isinstance(group.pop("match", None), str)):
+            raise InputError("optimizer.groups must list dicts with a `match` for parameters' names, such as 'head.*'")
+        resolve(spec | group, "optimizer", f"optimizer.groups.{position}")

@@ -1,6 +1,8 @@
 """The one table of every part that a config can name."""
 
 import inspect
+import os
+import sys
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -21,12 +23,22 @@ KINDS = {
     "optimizer": "sparsefuse.training.optimizers",
     "schedule": "sparsefuse.training.optimizers",
     "task": "sparsefuse.inference.tasks",
+    "callback": "sparsefuse.training.lightning_parts",
+    "logger": "sparsefuse.training.lightning_parts",
 }
+
+
+class Origin(NamedTuple):
+    """The module that has registered a part."""
+
+    module: str
+    file: str | None
 
 
 class _Part(NamedTuple):
     kind: str
     factory: Callable[..., Any]
+    origin: Origin
 
 
 _parts: dict[str, _Part] = {}
@@ -38,10 +50,14 @@ def register[Factory: Callable[..., Any]](kind: str, name: str | None = None) ->
         raise unknown("kind of part", kind, KINDS)
 
     def add(factory: Factory) -> Factory:
-        key = name or factory.__name__
-        if key in _parts and _parts[key].factory.__module__ != factory.__module__:
-            raise InputError(f"'{key}' is already registered by {_parts[key].factory.__module__}")
-        _parts[key] = _Part(kind, factory)
+        key, caller = name or factory.__name__, sys._getframe(1).f_globals
+        file = caller.get("__file__")
+        origin = Origin(caller.get("__name__", "__main__"), file and os.path.realpath(file))
+        known = _parts.get(key)
+        is_same_file = known and file and known.origin.file == origin.file  # which may be both run and imported
+        if known and known.factory.__module__ != factory.__module__ and not is_same_file:
+            raise InputError(f"'{key}' is already registered by {known.factory.__module__}")
+        _parts[key] = _Part(kind, factory, origin)
         return factory
 
     return add
@@ -58,9 +74,16 @@ def lookup(name: str, kind: str | None = None) -> Callable[..., Any]:
         if entry := _entry_points(searched).get(name):
             try:
                 return register(searched, name)(entry.load())
-            except Exception as error:
-                raise InputError(f"the plugin '{name}' ({entry.value}) does not load: {error!r}") from error
-    raise unknown(kind or "type", name, (known for searched in kinds for known in names(searched)))
+            except Exception as cause:
+                raise InputError(f"the plugin '{name}' ({entry.value}) does not load: {cause!r}") from cause
+    error = unknown(kind or "type", name, (known for searched in kinds for known in names(searched)))
+    raise InputError(f"{error} (for a part of your own, import its module first or pass --import)")
+
+
+def origin_of(name: str) -> Origin | None:
+    """Where a user's own part was registered. It is None for a built-in one, and for any other text."""
+    origin = _parts[name].origin if name in _parts else None
+    return None if origin is None or origin.module.partition(".")[0] == "sparsefuse" else origin
 
 
 def names(kind: str) -> list[str]:

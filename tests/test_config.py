@@ -114,6 +114,12 @@ def test_option_values():
     assert list(parse_options(words).values()) == values
 
 
+@pytest.mark.parametrize("name", ["2024_01_15", "1.10", "1e3", "0x10", "7"])
+def test_a_folder_whose_name_looks_like_a_number(name):
+    config = sf.load_config("sparsefuse_s3dis", parse_options([f"data.root={name}", "trainer.max_steps=10_000"]))
+    assert (config.data.root, config.trainer.max_steps) == (name, 10_000)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

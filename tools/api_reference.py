@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 SECTIONS = [
     ("Labelling scans", "", "Labeller:__call__ predict load optimize InputError"),
     ("Scan files", "io", "Scan:values,get,with_fields,take read read_chunks write"),
-    ("Configs and parts", "", "load_config build register convert port_weights"),
+    ("Configs and parts", "", "load_config train build register convert port_weights"),
     ("Export", "export.files", "export"),
     ("Tensors", "", "Points SparseTensor:with_feat,from_points,to_points,from_dense,to_dense"),
     ("Other tensors", "structures", "PointTensor:from_points Geometry Segments"),

@@ -6,7 +6,7 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from sparsefuse.errors import InputError
 from sparsefuse.io.scratch import scratch_folder
 from sparsefuse.ops.cpu.threads import parallel_map
 from sparsefuse.process import cache_root
+from sparsefuse.progress import heartbeat
 
 _VERSION = 5  # raise it when parsing or the stored form changes
 _CHECKSUM_FILE = "checksum"
@@ -146,6 +147,11 @@ def _staging(folder: Path) -> Iterator[Path]:
 
 def _parse_all[Item, Result](parse: Callable[[Item], Result], items: Sequence[Item], root: Path) -> Iterator[Result]:
     """On several threads, behind a progress bar. Only a few results are held at a time."""
-    if items:
-        _log.info("Caching %d items in %s", len(items), root)
-        yield from track(parallel_map(parse, items, _MAX_THREADS), "Caching", len(items), console=Console(stderr=True))
+    if not items:
+        return
+    _log.info("Caching %d items in %s", len(items), root)
+    console, done = Console(stderr=True), 0
+    with nullcontext() if console.is_terminal else heartbeat(lambda: f"Caching: {done:,} of {len(items):,}"):
+        for result in track(parallel_map(parse, items, _MAX_THREADS), "Caching", len(items), console=console):
+            done += 1
+            yield result

@@ -52,11 +52,17 @@ class Preprocessing(ABC):
     @property
     def channels(self) -> int:
         """The width of the features."""
+        return len(self.channel_names)
+
+    @property
+    def channel_names(self) -> list[str]:
+        """A name for each column of the features, such as `color[0]`."""
         one_point = Cloud(**dict.fromkeys(("coord", "color", "normal"), np.ones((1, 3), np.float32)))
-        widths = [
-            declaration_of(function).width or _columns(function(one_point)).shape[1] for function in self._functions
-        ]
-        return sum(widths) + len(self.fields)
+        return [
+            f"{name}[{column}]"
+            for name, function in zip(self.features, self._functions, strict=True)
+            for column in range(declaration_of(function).width or _columns(function(one_point)).shape[1])
+        ] + self.fields
 
     def check(self, cloud: Cloud, source: str) -> None:
         """Refuses a room or a shape that lacks what the features read."""

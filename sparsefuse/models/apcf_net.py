@@ -31,6 +31,7 @@ class APCFSegmenter(nn.Module):
     """
 
     cpu_batch_points = 1 << 16
+    input_position = "last"
 
     def __init__(
         self,
@@ -69,6 +70,7 @@ class APCFClassifier(nn.Module):
 
     per_cloud = True
     cpu_batch_points = 1 << 14
+    input_position = "last"
 
     def __init__(
         self,
@@ -88,6 +90,7 @@ class APCFClassifier(nn.Module):
             in_channels, BackboneSpec(SHAPE.mlps, samples, neighbors, radii), width, filters
         )
         self.apcf = build_apcf(self.backbone.widths, self.backbone.ladder, apcf)
+        self.apcf.freeze_unread(range(len(self.backbone.widths))[-2:])
         self.head = PyramidClassificationHead(self.backbone.widths, self.backbone.ladder)
         self.classifier = Classifier([self.head.out_channels, *self.backbone.scaled(SHAPE_MLP)], num_classes, dropout)
 

@@ -1,6 +1,6 @@
 """What a model can do, beyond mapping `Points` to a `Prediction`."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Capabilities(NamedTuple):
@@ -11,11 +11,15 @@ class Capabilities(NamedTuple):
     `per_cloud` means that it classifies whole clouds, and returns one row for each. `capturable` means that no shape in
     its forward pass depends on the coordinates, so a CUDA graph can capture it. `cpu_batch_points` is how many points
     one inference pass on a CPU can take before its activations outgrow the cache.
+
+    `input_position` says where the input features lie in a layer that reads them beside other channels: `first` or
+    `last`. Without it, such a layer starts afresh when `init_from` had other features.
     """
 
     per_cloud: bool = False
     capturable: bool = False
     cpu_batch_points: int = 8192
+    input_position: Literal["first", "last"] | None = None
 
     @classmethod
     def of(cls, model: Any) -> "Capabilities":

@@ -71,29 +71,19 @@ class Checkpoint(NamedTuple):
         `changes` override keys of the model's config.
         """
         spec = {**self.config["model"], **changes}
-        _check_weights_match(spec, self.weights)
+        if (outline := _outline(spec, len(self.weights))) is not None:
+            _check_weights_match(outline, self.weights)
         model = build(spec, kind="model")
+        _check_weights_match(model, self.weights)
         model.load_state_dict(self.weights)
         model.classes, model.preprocess = self.classes, self.config["preprocess"]
         return model.eval()
 
-    def initialize(self, model: nn.Module) -> list[str]:
-        """Copies the weights whose names and shapes match into `model`, which may have other classes or inputs.
-
-        Returns the names of the model's weights that were not loaded.
-        """
-        state = model.state_dict()
-        matching = {
-            name: value for name, value in self.weights.items() if name in state and state[name].shape == value.shape
-        }
-        if 2 * sum(value.numel() for value in matching.values()) < sum(value.numel() for value in state.values()):
-            raise InputError(f"under half of the model fits the checkpoint, whose own model is {self.config['model']}")
-        return model.load_state_dict(matching, strict=False).missing_keys
-
 
 def describe(config: Mapping[str, Any], classes: Sequence[str], **facts: Any) -> dict[str, Any]:
     """Returns the entry that a run adds to its checkpoints. It is plain data, which loads with `weights_only=True`."""
-    return {_KEY: {"format_version": FORMAT_VERSION, "config": dict(config), "classes": list(classes), **facts}}
+    entry = {"format_version": FORMAT_VERSION, "config": dict(config), "classes": list(classes), **facts}
+    return {_KEY: entry | {"turns_shapes_upright": True}}
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
@@ -123,7 +113,10 @@ def _unpack(stored: dict[str, Any], metadata: dict[str, Any], path: str | Path) 
             f"'{path}' has format {metadata['format_version']}, newer than {FORMAT_VERSION}: upgrade sparsefuse"
         )
     config = {section: dict(metadata["config"][section]) for section in ("model", "data", "preprocess", "evaluation")}
-    weights = {key.removeprefix("model."): value for key, value in stored["state_dict"].items()}
+    if config["data"].get("type") in ("ModelNet40", "ModelNet10") and "turns_shapes_upright" not in metadata:
+        config["data"].setdefault("upright", False)  # it has trained on the files' own axes
+    state = stored["state_dict"]
+    weights = {key.removeprefix("model."): value for key, value in state.items() if not key.startswith("loss.")}
     if sum(value.nbytes for value in weights.values()) > 8 * Path(path).stat().st_size:
         raise InputError(f"'{path}' is damaged: its weights are larger than the file")
     classes = [str(name) for name in metadata["classes"]]
@@ -149,21 +142,30 @@ class _WithoutInit(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _check_weights_match(spec: dict[str, Any], weights: dict[str, Tensor]) -> None:
-    """Checks that the weights have the names and shapes of the model that `spec` describes.
+def _outline(spec: dict[str, Any], num_weights: int) -> nn.Module | None:
+    """The model on the meta device, so that a config cannot claim more memory than the checkpoint's weights take.
 
-    The model is built on the meta device, so that a config cannot claim more memory than the weights take.
+    It is None for a plugin that reads a tensor's values while it is built.
     """
     num_registered = 0
 
     def count(module: nn.Module, name: str, parameter: Tensor) -> None:
         nonlocal num_registered
         num_registered += 1
-        if num_registered > 3 * len(weights):  # a layer may make a parameter and then replace it
+        if num_registered > 3 * num_weights:  # a layer may make a parameter and then replace it
             raise InputError("the checkpoint's weights do not fit its model, which has far more layers")
 
     with nn.modules.module.register_module_parameter_registration_hook(count), torch.device("meta"), _WithoutInit():
-        shapes = {name: value.shape for name, value in build(spec, kind="model").state_dict().items()}
+        try:
+            return build(spec, kind="model")
+        except (RuntimeError, TypeError) as error:
+            if "meta" not in str(error).lower():
+                raise
+            return None
+
+
+def _check_weights_match(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    shapes = {name: value.shape for name, value in model.state_dict().items()}
     for name in shapes.keys() | weights.keys():
         if name not in weights or shapes.get(name) != weights[name].shape:
             raise InputError(f"the checkpoint's weights do not fit its model at '{name}'")

@@ -89,6 +89,8 @@ class PointConvSegmenter(nn.Module):
     hold, for each of the four levels, the points kept of each cloud, the neighbours read and the density radius.
     """
 
+    input_position = "last"
+
     def __init__(
         self,
         in_channels: int,
@@ -131,6 +133,7 @@ class PointConvClassifier(nn.Module):
     """
 
     per_cloud = True
+    input_position = "last"
 
     def __init__(
         self,

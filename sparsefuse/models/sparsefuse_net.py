@@ -38,6 +38,7 @@ class SparseFuseNet(nn.Module):
     """
 
     cpu_batch_points = 1 << 16
+    input_position = "first"
 
     @validated
     def __init__(

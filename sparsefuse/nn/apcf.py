@@ -1,6 +1,6 @@
 """Adaptive pyramid context fusion (Lin et al., section II-A)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 from torch import nn
@@ -53,6 +53,15 @@ class APCF(nn.Module):
             _FusionStep(self.channels, self.ladder, source, target, reduction if selection else None)
             for source, target in routes * stacks
         )
+
+    def freeze_unread(self, read_levels: Iterable[int]) -> None:
+        """Freezes the steps that reach none of those output levels. DDP refuses a weight that gets no gradient."""
+        needed = set(read_levels)
+        for step in reversed(cast(Sequence[_FusionStep], self.steps)):
+            if step.target in needed:
+                needed.add(step.source)
+            else:
+                step.requires_grad_(False)
 
     def forward(self, pyramid: Sequence[Level]) -> list[Level]:
         """Returns the fused levels. Each keeps the type, coordinates, row order and width of its input."""

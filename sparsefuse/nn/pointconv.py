@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,21 @@ from sparsefuse.structures import Points, PointSet, PointTensor
 from sparsefuse.validation import PositiveFloat, PositiveInt, validated
 
 Target = PointSet | PointTensor
+
+
+class _Pairs(NamedTuple):
+    """The pairs of M centres and K neighbours, of which P are `present`. None stands for all of them."""
+
+    shape: torch.Size
+    present: Tensor | None  # int64 [P]
+
+    def pack(self, x: Tensor) -> Tensor:  # [M, K, ...] -> [P, ...]
+        return x.flatten(0, 1) if self.present is None else x.flatten(0, 1)[self.present]
+
+    def unpack(self, x: Tensor) -> Tensor:  # [P, C] -> [M, K, C]
+        if self.present is not None:
+            x = x.new_zeros((self.shape.numel(), x.shape[1])).index_copy(0, self.present, x)
+        return x.unflatten(0, self.shape)
 
 
 class PointConv(nn.Module):
@@ -58,28 +73,31 @@ class PointConv(nn.Module):
             sites, self.neighbors, (self.radius, self.variance)
         )
         offsets = offsets.to(x.feat.dtype)
-        weights = self.weight_net(offsets.flatten(0, 1)).unflatten(0, idx.shape)
+        # A cloud with too few points leaves some neighbours missing, and they must not enter the norms' statistics.
+        has_missing = self.training and any(0 < size < self.neighbors for size in x.sites.sizes)
+        pairs = _Pairs(idx.shape, (idx.flatten() >= 0).nonzero()[:, 0] if has_missing else None)
+        weights = pairs.unpack(self.weight_net(pairs.pack(offsets)))
         scale = self.density_net(inverse_density.to(self.linear.op.weight.dtype)[..., None]) * inverse_count[..., None]
         weights = weights * scale.to(weights.dtype)
         if self.mlp:
-            summed = [weights.mT @ self._neighbor_features(x.feat, idx, offsets)]
+            summed = [weights.mT @ pairs.unpack(self._neighbor_features(x.feat, pairs.pack(idx), pairs.pack(offsets)))]
         else:
             summed = [weights.mT @ offsets, ops.weighted_aggregate(x.feat, idx, weights)]
         return PointTensor(self.linear([part.flatten(1) for part in summed]), sites)
 
-    def _neighbor_features(self, feat: Tensor, idx: Tensor, offsets: Tensor) -> Tensor:  # -> [M, K, hidden[-1]]
-        """Runs the MLP on every neighbour.
+    def _neighbor_features(self, feat: Tensor, idx: Tensor, offsets: Tensor) -> Tensor:
+        """Runs the MLP on every neighbour: [N, C], [P], [P, 3] -> [P, hidden[-1]].
 
         Its first layer is linear before its norm, so the features are multiplied once per point and then gathered.
         """
         first, *later_layers = cast(Sequence[LinearBlock], self.mlp)
-        gathered = ops.gather(ops.linear(feat, first.op.weight[:, 3:]), idx.flatten().long().clamp(min=0))
+        gathered = ops.gather(ops.linear(feat, first.op.weight[:, 3:]), idx.long().clamp(min=0))
         with torch.autocast(feat.device.type, enabled=False):
             offset_weight = first.op.weight[:, :3].to(gathered.dtype)
-            out = first.finish(gathered.addmm_(offsets.flatten(0, 1).to(gathered.dtype), offset_weight.T))
+            out = first.finish(gathered.addmm_(offsets.to(gathered.dtype), offset_weight.T))
         for layer in later_layers:
             out = layer(out)
-        return out.unflatten(0, idx.shape)
+        return out
 
 
 class PointDeconv(nn.Module):

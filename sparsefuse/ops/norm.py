@@ -29,8 +29,13 @@ def batch_norm(
     if not norm.training:
         return _frozen(x, norm.weight, norm.bias, residual, *statistics, norm.eps, relu)
     if (isinstance(norm, nn.SyncBatchNorm) or getattr(norm, "is_synchronized", False)) and is_distributed():
-        return _synchronized(x, norm, num_valid, residual, relu)
-    return _Norm.apply(x, norm.weight, norm.bias, residual, num_valid, statistics, norm.momentum, norm.eps, relu)
+        return synchronized_norm(x, norm, num_valid, residual, relu)
+    return _Norm.apply(x, norm.weight, norm.bias, residual, num_valid, statistics, _momentum(norm), norm.eps, relu)
+
+
+def _momentum(norm: Any) -> float:
+    """This batch's weight in the running statistics. As in torch, `momentum=None` weighs all batches equally."""
+    return 1 / float(norm.num_batches_tracked.add_(1)) if norm.momentum is None else norm.momentum
 
 
 @composite(lambda *args: _FrozenNorm.apply(*args))
@@ -48,7 +53,9 @@ def _frozen(
     return _residual_and_relu(nn.functional.batch_norm(x, mean, variance, weight, bias, eps=eps), residual, relu)
 
 
-def _synchronized(x: Tensor, norm: Any, num_valid: Tensor | None, residual: Tensor | None, relu: bool) -> Tensor:
+def synchronized_norm(
+    x: Tensor, norm: Any, num_valid: Tensor | None = None, residual: Tensor | None = None, relu: bool = False
+) -> Tensor:
     """Batch normalisation in training mode, with the statistics summed over all ranks in float64."""
     x_acc = x.to(acc_dtype(x))
     is_valid = torch.arange(len(x), device=x.device)[:, None] < (len(x) if num_valid is None else num_valid)
@@ -61,12 +68,14 @@ def _synchronized(x: Tensor, norm: Any, num_valid: Tensor | None, residual: Tens
     count, sums, squares = totals.split([1, x.shape[1], x.shape[1]])
     mean = sums / count.clamp(min=1)
     variance = (squares / count.clamp(min=1) - mean.square()).clamp(min=0)
-    with torch.no_grad():
-        momentum = (norm.momentum * (count > 1)).to(norm.running_mean.dtype)
-        norm.running_mean.lerp_(mean.to(momentum.dtype), momentum)
-        norm.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(momentum.dtype), momentum)
-    scale = (norm.weight * (variance + norm.eps).rsqrt()).to(x_acc.dtype)
-    out = torch.addcmul(norm.bias.to(x_acc.dtype), x_acc - mean.to(x_acc.dtype), scale).to(x.dtype)
+    if norm.track_running_stats:
+        with torch.no_grad():
+            momentum = (_momentum(norm) * (count > 1).double()).to(norm.running_mean.dtype)
+            norm.running_mean.lerp_(mean.to(momentum.dtype), momentum)
+            norm.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(momentum.dtype), momentum)
+    weight, bias = (norm.weight, norm.bias) if norm.affine else (1, x_acc.new_zeros(()))
+    scale = (weight * (variance + norm.eps).rsqrt()).to(x_acc.dtype)
+    out = torch.addcmul(bias.to(x_acc.dtype), x_acc - mean.to(x_acc.dtype), scale).to(x.dtype)
     return _residual_and_relu(out, residual, relu).where(is_valid, 0)
 
 

@@ -8,8 +8,9 @@ from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Callback, Checkpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import Callback, Checkpoint, WeightAveraging
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from sparsefuse.io.files import atomic
 from sparsefuse.models.checkpoint import read_checkpoint
@@ -37,7 +38,9 @@ class RunFiles(Checkpoint):
         score = cast(TrainingModule, pl_module).score
         if score is not None and (self.best is None or score > self.best):
             self.best = score
-            self._save(trainer, "best.ckpt", weights_only=True)
+            # Averaged weights, which are the ones that were scored, only go into a whole checkpoint.
+            is_averaged = any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)  # type: ignore[attr-defined]
+            self._save(trainer, "best.ckpt", weights_only=not is_averaged)
 
     def _save(self, trainer: Trainer, name: str, weights_only: bool) -> None:
         if self.checkpoints:
@@ -53,23 +56,18 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             partial.write_bytes(data.getbuffer())
 
 
-class StopOnSigterm(Callback):
-    """Ends the epoch after the present step, which saves `last.ckpt`.
+class StopOnSignal(Callback):
+    """Ends the epoch after the present step, which saves `last.ckpt`, at SIGTERM or at SLURM's signal to requeue.
 
-    It replaces Lightning's handler, which saves nothing and starts a collective wherever the signal finds a rank.
+    It replaces Lightning's handlers. One saves nothing, the other saves a file that later scoring would load in place
+    of the last weights, and both start a collective wherever the signal finds a rank.
     """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: setattr(pl_module, "is_signalled", True))
+            for number in [signal.SIGTERM, *([signal.SIGUSR1] if SLURMEnvironment.detect() else [])]:
+                signal.signal(number, lambda number, _: setattr(pl_module, "stop_signal", signal.Signals(number)))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
         if (args[-1] + 1) % trainer.accumulate_grad_batches == 0 and cast(TrainingModule, pl_module).must_stop():
             trainer.should_stop, trainer.limit_val_batches = True, 0
-
-
-class ProgressBar(TQDMProgressBar):
-    def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
-        """Without Lightning's version number, and with a loss that need not be waited for."""
-        loss = cast(TrainingModule, pl_module).last_loss
-        return {**({} if loss is None else {"loss": loss}), **trainer.progress_bar_metrics}

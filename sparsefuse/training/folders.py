@@ -20,10 +20,11 @@ def new_folder(chosen: str | Path | None, default: Path) -> Path:
     return Path(chosen)
 
 
-def folder_to_resume(chosen: str | Path | None, default: Path) -> Path:
-    """`chosen`, or the latest numbered `default`."""
+def folder_to_resume(chosen: str | Path | None, default: Path, may_start: bool = False) -> Path:
+    """`chosen`, or the latest numbered `default`. Unless the run `may_start` there, it must have been started."""
     folder = _numbered(default, max(_numbers(default), default=1)) if chosen is None else Path(chosen)
-    if not (_holds_run(folder) or (folder / _LOCK).exists()):  # a run killed before its first step starts again
+    is_started = _holds_run(folder) or (folder / _LOCK).exists()  # a run killed before its first step has only that
+    if not (is_started or may_start):
         raise InputError(f"--resume: '{folder}' holds no run")
     return folder
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import ceil, isfinite
+from signal import Signals
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from sparsefuse.models.checkpoint import Spacing, describe
 from sparsefuse.process import release_memory
 from sparsefuse.registry import build
 from sparsefuse.training.losses import Loss
-from sparsefuse.training.optimizers import build_optimizer, run_length
+from sparsefuse.training.norms import freeze_norms, synchronize_norms
+from sparsefuse.training.optimizers import build_optimizer, group_parameters, run_length
 
 _ADVICE = "The checkpoints are from before it. Check that data, or lower optimizer.lr"
 _MAX_WORKERS = 12
@@ -33,7 +35,7 @@ class TrainingModule(LightningModule):
     loss: Loss  # set for training
     last_loss: float | None = None  # that has been read from the device
     spacing: Spacing | None = None
-    is_signalled = False  # this rank has had a SIGTERM
+    stop_signal: Signals | None = None  # this rank has had a signal to stop
     is_stopped = False  # and all ranks have agreed that one of them has
 
     def __init__(self, model: nn.Module, config: dict[str, Any], task: Task) -> None:
@@ -61,9 +63,8 @@ class TrainingModule(LightningModule):
         )
 
     def on_train_start(self) -> None:
-        for module in self.model.modules():
-            if isinstance(module, nn.BatchNorm1d):
-                module.is_synchronized = True  # type: ignore[assignment]
+        if self.trainer.world_size > 1:
+            synchronize_norms(self.model)
         # A fused optimizer trusts its resumed state to lie in memory as the weights do, which a checkpoint's need not.
         for parameter, state in self.trainer.optimizers[0].state.items():
             for key, value in state.items():
@@ -78,9 +79,7 @@ class TrainingModule(LightningModule):
     def on_train_batch_start(self, batch: Batch, index: int) -> None:
         """The last `freeze_norms` share of a run trains on the norms' running statistics, which inference will use."""
         if self.global_step >= (1 - self.config["freeze_norms"]) * self.trainer.max_steps:
-            for module in self.model.modules():
-                if isinstance(module, nn.BatchNorm1d):
-                    module.eval()
+            freeze_norms(self.model)
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
         seed = np.random.SeedSequence([self.config["seed"], self.samples_seen, self.global_rank]).generate_state(1)
@@ -96,7 +95,7 @@ class TrainingModule(LightningModule):
 
     def must_stop(self) -> bool:
         """Every rank must ask together."""
-        self.is_stopped = self.trainer.strategy.reduce_boolean_decision(self.is_signalled, all=False)
+        self.is_stopped = self.trainer.strategy.reduce_boolean_decision(self.stop_signal is not None, all=False)
         return self.is_stopped
 
     def _check_losses(self) -> None:
@@ -117,7 +116,10 @@ class TrainingModule(LightningModule):
         length = run_length(self.loader.steps_per_epoch, self.config["trainer"])
         # Lightning cannot clip the gradients of a fused optimizer under mixed precision.
         fused = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
-        optimizer = build_optimizer(self.config["optimizer"], self.parameters(), fused)
+        named = [(name.removeprefix("model."), parameter) for name, parameter in self.named_parameters()]
+        spec = dict(self.config["optimizer"])
+        groups = group_parameters(named, spec.pop("groups", ()))
+        optimizer = build_optimizer(spec, groups, fused)
         factor = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.schedule(step, *length))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": factor, "interval": "step"}}
 
@@ -133,7 +135,7 @@ class TrainingModule(LightningModule):
         self._predictor = self.task.predictor(self.model, self.device)
 
     def validation_step(self, number: int, index: int) -> None:
-        if number < self.task.num_steps and not self.is_signalled:
+        if number < self.task.num_steps and self.stop_signal is None:
             assert self._predictor is not None
             self.task.score(self._predictor, number)
 

@@ -1,6 +1,7 @@
 """Optimizers, and schedules that give the learning rate's factor at each step."""
 
-from collections.abc import Iterable
+import fnmatch
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, cos, pi
 from typing import Any
@@ -16,9 +17,22 @@ for _optimizer in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, Muon):
     register("optimizer")(_optimizer)
 
 
-def build_optimizer(spec: dict[str, Any], parameters: Iterable[torch.Tensor], fused: bool) -> torch.optim.Optimizer:
+def build_optimizer(spec: dict[str, Any], parameters: Iterable[Any], fused: bool) -> torch.optim.Optimizer:
     """`fused` is the default for an optimizer that has that argument."""
     return build({**({"fused": fused} if takes(spec, "fused", "optimizer") else {}), **spec}, parameters)
+
+
+def group_parameters(
+    named: Sequence[tuple[str, torch.Tensor]], groups: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """The optimizer's groups. A parameter joins the first of `groups` whose `match` fits its name, if any does."""
+    remaining, built = dict(named), []
+    for group in groups:
+        if not (names := fnmatch.filter(remaining, group["match"])):
+            raise InputError(f"the group '{group['match']}' matches no parameter. One is called '{named[0][0]}'")
+        options = {key: value for key, value in group.items() if key != "match"}
+        built.append({"params": [remaining.pop(name) for name in names], **options})
+    return [{"params": list(remaining.values())}, *built] if remaining else built
 
 
 def run_length(batches_per_epoch: int, trainer: dict[str, Any]) -> tuple[int, int]:

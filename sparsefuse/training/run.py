@@ -4,17 +4,17 @@ import json
 import logging
 import os
 import signal
+import subprocess
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.callbacks import Callback, LearningRateMonitor
-from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from omegaconf import DictConfig
 from rich.console import Console
@@ -28,13 +28,16 @@ from sparsefuse.inference.tasks import build_task
 from sparsefuse.io.files import atomic
 from sparsefuse.io.scratch import scratch_folder
 from sparsefuse.models.checkpoint import Checkpoint, read_checkpoint
+from sparsefuse.models.transfer import initialize
 from sparsefuse.ops.dispatch import has_fast_bfloat16, has_tensor_cores
 from sparsefuse.registry import build, takes
-from sparsefuse.training.callbacks import AtomicCheckpointIO, ProgressBar, RunFiles, StopOnSigterm
+from sparsefuse.training.callbacks import AtomicCheckpointIO, RunFiles, StopOnSignal
 from sparsefuse.training.class_weights import class_weights
 from sparsefuse.training.folders import claim, folder_to_resume, new_folder
+from sparsefuse.training.lightning_parts import build_callbacks, build_loggers
 from sparsefuse.training.module import TrainingModule
 from sparsefuse.training.optimizers import run_length
+from sparsefuse.training.progress_bar import RunProgress
 from sparsefuse.training.report import class_table, report, variations_table
 from sparsefuse.validation import check_arguments
 
@@ -46,17 +49,21 @@ _log = logging.getLogger(__name__)
 def train(
     config: str | Path,
     work_dir: str | Path | None = None,
-    resume: bool = False,
+    resume: bool | Literal["auto"] = False,
     amp: bool = False,
     overrides: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Trains, scores the last weights, and returns what it writes to `metrics.json`."""
+    """Trains, scores the last weights, and returns what it writes to `metrics.json`.
+
+    It is the command `train`. `overrides` are `{"dotted.key": value}`, and `resume="auto"` is `--auto-resume`.
+    """
     settings = load_config(config, overrides)
     if missing := [section for section in _SECTIONS if section not in settings]:
         raise InputError(f"config '{config}' has no '{missing[0]}' section")
     if amp:
         settings.trainer.precision = _mixed_precision(settings.trainer.get("accelerator", "auto"))
-    folder = (folder_to_resume if resume else new_folder)(work_dir, Path("work_dirs", Path(config).stem))
+    default = Path("work_dirs", Path(config).stem)
+    folder = folder_to_resume(work_dir, default, resume == "auto") if resume else new_folder(work_dir, default)
     last = read_checkpoint(folder / "last.ckpt") if resume and (folder / "last.ckpt").exists() else None
 
     seed_everything(settings.seed, verbose=False)
@@ -67,19 +74,25 @@ def train(
         _check_unchanged(last, values, data, ("model", "preprocess", "optimizer"))
     module = _training_module(values, data, build(values["model"]))
     if values["init_from"] and not last:
-        fresh = read_checkpoint(str(values["init_from"])).initialize(module.model)
+        fresh = initialize(module.model, values, read_checkpoint(str(values["init_from"])), data.classes)
         _log.info("Starting from %s; new weights: %s", values["init_from"], ", ".join(fresh) or "none")
     module.task.load(data, ["train", "val"])
     _fit_to_data(module, last)
 
     files = RunFiles(folder, as_source(settings), values["trainer"].get("enable_checkpointing", True))
-    with _trainer(settings, module, folder, files, resume) as trainer:
+    with _trainer(settings, module, folder, files, bool(resume)) as trainer:
         trainer.fit(module, ckpt_path=folder / "last.ckpt" if last else None, weights_only=True)
         if module.is_stopped:
-            _log.warning("Stopped by SIGTERM after step %d, which is saved: go on with --resume", trainer.global_step)
-            raise SystemExit(128 + signal.SIGTERM)
+            _exit_after_signal(trainer, module.stop_signal or signal.SIGTERM)
         steps = {"step": trainer.global_step, "resumed_from_step": last.step if last else 0}
         return _score(trainer, module, folder, steps)
+
+
+def _exit_after_signal(trainer: Trainer, cause: signal.Signals) -> NoReturn:
+    _log.warning("Stopped by %s after step %d, which is saved: go on with --resume", cause.name, trainer.global_step)
+    if cause != signal.SIGTERM and trainer.is_global_zero:
+        subprocess.run(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]], check=False)
+    raise SystemExit(128 + cause)
 
 
 def test(
@@ -178,23 +191,24 @@ def _check_unchanged(stored: Checkpoint, config: dict[str, Any], data: LabelledD
 def _trainer(
     config: DictConfig, module: TrainingModule, folder: Path, files: RunFiles | None = None, resume: bool = False
 ) -> Iterator[Trainer]:
-    """A trainer, with the work folder locked. Only a run that has `files` logs to TensorBoard."""
+    """A trainer, with the work folder locked. Only a run that has `files` logs by default."""
     options = {**_TRAINER_DEFAULTS, **_launcher_options(), "logger": files is not None, **as_dict(config)["trainer"]}
-    if fixed := options.keys() & {"callbacks", "plugins", "default_root_dir", "use_distributed_sampler"}:
+    if fixed := options.keys() & {"plugins", "default_root_dir", "use_distributed_sampler"}:
         raise InputError(f"trainer.{fixed.pop()} is set by sparsefuse, and cannot be configured")
-    callbacks: list[Callback] = [files, StopOnSigterm()] if files else []
-    if options["logger"]:
-        options["logger"] = TensorBoardLogger(folder, name="", version="tensorboard", default_hp_metric=False)
-        callbacks.append(LearningRateMonitor())
+    callbacks: list[Callback] = [files, StopOnSignal()] if files else []
     if options.get("enable_progress_bar", True):
-        callbacks.append(ProgressBar(refresh_rate=1 if Console().is_terminal else 20))
-    options.update(callbacks=callbacks, enable_checkpointing=files is not None, use_distributed_sampler=False)
+        callbacks.append(RunProgress())
+    options.update(enable_checkpointing=files is not None, use_distributed_sampler=False)
+    options["sync_batchnorm"] = False  # the module synchronises them itself, on any device
     options["accelerator"] = _accelerator(options.get("accelerator", "auto"))
     try:
+        options["logger"] = build_loggers(options["logger"], folder) or False
+        callbacks += [LearningRateMonitor()] if options["logger"] else []
+        options["callbacks"] = callbacks + build_callbacks(options.get("callbacks"), module.task.headline)
         if files:  # Lightning counts an epoch that was cut short as a whole one, so a run's length goes by steps
             options.update(max_epochs=-1, max_steps=run_length(module.loader.steps_per_epoch, options)[1])
         trainer = Trainer(default_root_dir=folder, plugins=AtomicCheckpointIO(), **options)
-    except (MisconfigurationException, ValueError, TypeError) as error:
+    except (MisconfigurationException, ModuleNotFoundError, ValueError, TypeError) as error:
         raise InputError(f"trainer: {' '.join(str(error).split())}") from None
 
     with claim(folder, resume) if trainer.is_global_zero else nullcontext(), warnings.catch_warnings():

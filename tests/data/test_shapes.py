@@ -1,10 +1,14 @@
 import pickle
 
+import h5py
 import numpy as np
 import pytest
+import torch
+from scipy.spatial.transform import Rotation
 
 import sparsefuse as sf
 from sparsefuse.data import ModelNet10, ModelNet40, ShapeNetPart, Shapes, TrainingSamples
+from sparsefuse.models.checkpoint import read_checkpoint
 from sparsefuse.training import run
 from tests import downloads
 
@@ -35,7 +39,40 @@ def test_resampled_text_serves_both_sets(tmp_path):
     assert categories(ModelNet40(tmp_path).shapes("val")) == [23, 39]
     shapes = ModelNet10(tmp_path, points=20).shapes("val")
     assert (categories(shapes), len(shapes[0])) == ([6], 20)
-    np.testing.assert_allclose(shapes[0].normal, rows[:20, 3:], atol=1e-3)
+    np.testing.assert_allclose(shapes[0].normal, [[0, -0.8, 0.6]] * 20, atol=1e-3)
+
+
+def write_tables(root, is_y_up):
+    """Tops on four legs, in HDF5."""
+    rng = np.random.default_rng(0)
+    coord = rng.uniform(-1, 1, (4, 400, 3)) * [1, 0.6, 0]
+    coord[:, 300:] = np.dstack([rng.choice([-1, 1], (4, 100, 2)) * [1, 0.6], -rng.random((4, 100))])
+    root.mkdir()
+    for split in ("train", "test"):
+        with h5py.File(root / f"{split}.h5", "w") as file:
+            file["data"] = (
+                Rotation.from_euler("x", -90 * is_y_up, degrees=True).apply(coord.reshape(-1, 3)).reshape(4, -1, 3)
+            )
+            file["label"] = [ModelNet10.classes.index("table")] * 4
+    return root
+
+
+def test_copies_with_y_up_and_with_z_up_give_the_same_shapes(tmp_path):
+    z_up, y_up = (ModelNet10(write_tables(tmp_path / name, name == "y")).shapes("val") for name in "zy")
+    for one, other in zip(z_up, pickle.loads(pickle.dumps(y_up)), strict=True):
+        np.testing.assert_allclose(one.coord, other.coord, atol=1e-6)
+        assert np.ptp(one.coord[:300, 2]) < 1e-6 < one.coord[0, 2]
+
+
+def test_a_checkpoint_that_trained_on_the_files_own_axes_keeps_them(tmp_path):
+    changes = {"data.root": write_tables(tmp_path / "y", True), "trainer.max_steps": 1, "trainer.limit_val_batches": 0}
+    run.train("pvc_modelnet10_small", tmp_path / "run", overrides={**changes, "loader.batch_size": 2})
+    stored = torch.load(tmp_path / "run/last.ckpt")
+    del stored["sparsefuse"]["turns_shapes_upright"]
+    torch.save(stored, tmp_path / "earlier.ckpt")
+    for file, up in (("run/last.ckpt", 2), ("earlier.ckpt", 1)):
+        shape = sf.build(read_checkpoint(tmp_path / file).config["data"]).shapes("val")[0]
+        assert np.ptp(shape.coord[:300], axis=0).argmin() == up
 
 
 def test_hdf5_labels_count_in_the_files_own_list(tmp_path):

@@ -45,9 +45,8 @@ def test_equals_the_paper(name, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("name", ORACLES)
 def test_equals_the_paper_in_training(name, dtype):
-    """No cloud has too few points for its neighbours: the missing ones would enter the norms' statistics."""
     model = small(name, dropout=0.0).to(dtype).train()
-    check_against_the_paper(name, model, in_type(random_points([80, 7, 0, 37, 15]), dtype))
+    check_against_the_paper(name, model, in_type(random_points([80, 7, 0, 37, 15, 4, 2]), dtype))
 
 
 def test_equals_the_paper_as_kernels(kernels):
@@ -79,6 +78,14 @@ def test_every_parameter_gets_a_gradient(name, device):
     logits = model(random_points([150, 90, 120], device=device)).logits
     logits.backward(torch.randn_like(logits))
     assert [name for name, parameter in model.named_parameters() if not parameter.grad.abs().sum() > 0] == []
+
+
+@pytest.mark.parametrize("switches", [{"bottom_up": False}, {"bottom_up": False, "stacks": 2}, {"top_down": False}])
+def test_a_classifier_trains_exactly_the_parameters_that_reach_its_output(switches):
+    model, points = small("APCFClassifier", apcf=switches).train(), random_points([150, 90])
+    is_trained = [parameter.requires_grad for parameter in model.parameters()]
+    model.requires_grad_()(points).logits.sum().backward()
+    assert is_trained == [parameter.grad is not None for parameter in model.parameters()]
 
 
 @pytest.mark.parametrize("name", SMALL)

@@ -116,6 +116,15 @@ def test_batch_norm_counts_real_rows_only(path, dtype, real, added, relu):
     close(ours.running_var, theirs.running_var)
 
 
+def test_batch_norm_without_a_momentum_averages_all_batches(path):
+    ours, theirs = (torch.nn.BatchNorm1d(5, momentum=None).to(path) for _ in range(2))
+    for shift in range(3):
+        x = torch.randn(40, 5, device=path) + shift
+        close(ops.batch_norm(x, ours, relu=False), theirs(x))
+    for own, expected in zip(ours.buffers(), theirs.buffers(), strict=True):
+        close(own.float(), expected.float())
+
+
 def test_batch_norm_of_one_row_is_the_bias(path):
     norm = torch.nn.BatchNorm1d(3).to(path)
     torch.nn.init.constant_(norm.bias, 0.5)

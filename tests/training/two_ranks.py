@@ -9,14 +9,29 @@ from torch import distributed, nn
 
 import sparsefuse as sf
 from sparsefuse.training.losses import CrossEntropy
+from sparsefuse.training.norms import synchronize_norms
 from tests.models.test_point_networks import SMALL
-from tests.oracles import close, random_points
+from tests.oracles import close, in_type, random_points
 
 MODELS = {name: SMALL[name] for name in ("SparseFuseNet", "APCFSegmenter")} | {"PVCSegmenter": SMALL["PVCClassifier"]}
 
 
+class OwnNorms(nn.Module):
+    """A plugin that calls torch's norms itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.rows = nn.Linear(3, 20), nn.BatchNorm1d(20, affine=False, momentum=None)
+        self.image = nn.BatchNorm2d(5, track_running_stats=False)
+
+    def forward(self, points):
+        hidden = self.rows(self.linear(points.feat)).tanh()
+        return sf.models.Prediction.single(self.image(hidden.view(-1, 5, 2, 2)).tanh().sum((2, 3)))
+
+
 def cases():
     torch.manual_seed(0)
+    yield OwnNorms().double(), in_type(random_points([90, 40]), torch.float64), torch.randint(-1, 5, (130,))
     for name, options in MODELS.items():
         for sizes in ([90, 40], [90, 0]):
             options = {**options, **({"dropout": 0.0} if name == "APCFSegmenter" else {})}
@@ -37,8 +52,7 @@ def work(rank, meeting):
         loss(model(points), label).backward()
     distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
     for expected, (model, points, label) in zip(alone, work, strict=True):
-        for module in model.modules():
-            module.is_synchronized = True
+        synchronize_norms(model)
         own, shared = points.clouds.batch == rank, nn.parallel.DistributedDataParallel(model)
         loss(shared(sf.Points(points.coord[own], points.feat[own])), label[own]).backward()
         for (name, ours), theirs in zip(model.named_parameters(), expected.parameters(), strict=True):

@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +14,15 @@ from sparsefuse.data.cache import cached_shapes
 from sparsefuse.data.cloud import Cloud
 from sparsefuse.data.datasets.base import ShapeDataset, Split, official_coverage
 from sparsefuse.data.datasets.folders import entries_by_name, list_folder, locate, read_names
+from sparsefuse.data.lazy import LazySequence
 from sparsefuse.data.shapes import make_shape
 from sparsefuse.errors import InputError, unknown
 from sparsefuse.io.files import read_surface
 from sparsefuse.process import cache_root
 from sparsefuse.registry import register
 from sparsefuse.validation import PositiveInt, validated
+
+_PROBED_TABLES = 100
 
 
 class _Layout(NamedTuple):
@@ -28,7 +32,10 @@ class _Layout(NamedTuple):
 
 @register("dataset")
 class ModelNet40(ShapeDataset):
-    """`points` are kept of each shape: sampled from a mesh with their normals, or the first of a file's own."""
+    """`points` are kept of each shape: sampled from a mesh with their normals, or the first of a file's own.
+
+    The meshes have z up, and their usual text and HDF5 copies have y up. With `upright`, every layout gives z up.
+    """
 
     classes: tuple[str, ...] = (
         "airplane", "bathtub", "bed", "bench", "bookshelf", "bottle", "bowl", "car", "chair", "cone", "cup", "curtain",
@@ -39,8 +46,10 @@ class ModelNet40(ShapeDataset):
     official = 2468
 
     @validated
-    def __init__(self, root: str | Path, points: PositiveInt = 4096, cache: str | Path | None = None) -> None:
-        self.name, self.points, self.cache = type(self).__name__, points, cache_root(cache)
+    def __init__(
+        self, root: str | Path, points: PositiveInt = 4096, cache: str | Path | None = None, upright: bool = True
+    ) -> None:
+        self.name, self.points, self.cache, self.upright = type(self).__name__, points, cache_root(cache), upright
         self.root = Path(root).expanduser()
         download = f"Unzip {self.name}.zip from https://modelnet.cs.princeton.edu"
         layout = locate(self.root, self._find_layout, self.name, download)
@@ -51,7 +60,11 @@ class ModelNet40(ShapeDataset):
         if not self._files[name]:
             raise InputError(f"'{self.root}' has no {name} shapes")
         settings = self.points, self.classes, self._names
-        return cached_shapes(self._files[name], self._read, self.cache / "modelnet", settings)
+        shapes = cached_shapes(self._files[name], self._read, self.cache / "modelnet", settings)
+        is_mesh = self._files[name][0].suffix.lower() == ".off"
+        if self.upright and not is_mesh and _has_y_up(shapes, self.classes.index("table")):
+            return LazySequence(_with_z_up, shapes)
+        return shapes
 
     def coverage(self, scored: int) -> str:
         return official_coverage(scored, self.official, "test shapes")
@@ -110,6 +123,19 @@ class ModelNet40(ShapeDataset):
 class ModelNet10(ModelNet40):
     classes = ("bathtub", "bed", "chair", "desk", "dresser", "monitor", "night_stand", "sofa", "table", "toilet")
     official = 908
+
+
+def _has_y_up(shapes: Sequence[Cloud], table: int) -> bool:
+    """Some copies keep z up, and tables tell: most of their points lie in the top, so their heights are skewed."""
+    tables = islice((shape for shape in shapes if shape.category[0] == table), _PROBED_TABLES)
+    _, along_y, along_z = sum(((shape.coord**3).mean(0) for shape in tables), np.zeros(3))
+    return bool(along_y <= along_z)
+
+
+def _with_z_up(shape: Cloud) -> Cloud:
+    signs = np.array([1, -1, 1], np.int8)
+    turned = {name: shape[name][:, [0, 2, 1]] * signs for name in ("coord", "normal") if name in shape}
+    return Cloud(**shape.attributes | turned)
 
 
 def _listed(root: Path, names: Path | None) -> Iterator[Path]:

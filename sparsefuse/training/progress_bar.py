@@ -1,0 +1,85 @@
+"""Shows how far the whole run has come: as a bar on a terminal, and as a line now and then anywhere else."""
+
+import sys
+from contextlib import ExitStack
+from time import monotonic
+from typing import Any, cast
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+from sparsefuse.progress import heartbeat
+from sparsefuse.training.module import TrainingModule
+
+
+class _Stage:
+    """Training or scoring, and the steps that it has done since it started at the step `first`."""
+
+    def __init__(self, name: str, first: int, total: int, is_drawn: bool) -> None:
+        self.name, self.first, self.total, self.started = name, first, total, monotonic()
+        self.done, self.figures = first, ""
+        self.bar = tqdm(desc=name, initial=first, total=total, unit="step", leave=None, disable=not is_drawn)
+
+    def advance(self, done: int, figures: str = "") -> None:
+        self.bar.set_postfix_str(figures, refresh=False)
+        self.bar.update(done - self.done)
+        self.done, self.figures = done, figures
+
+    def __str__(self) -> str:
+        parts = [f"{self.name}: step {self.done:,} of {self.total:,}", self.figures]
+        if self.done > self.first:
+            seconds_per_step = (monotonic() - self.started) / (self.done - self.first)
+            parts.append(f"{tqdm.format_interval(seconds_per_step * (self.total - self.done))} left")
+        return ", ".join(filter(None, parts))
+
+
+class RunProgress(ProgressBar):
+    """Lightning's own bars count one epoch at a time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._stages: list[_Stage] = []
+        self._cleanup = ExitStack()
+        self._is_enabled = True
+
+    def enable(self) -> None:
+        self._is_enabled = True
+
+    def disable(self) -> None:
+        self._is_enabled = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start("Training", trainer.global_step, trainer.max_steps)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+        loss = cast(TrainingModule, pl_module).last_loss  # a logged one would have to be waited for
+        figures = {**({} if loss is None else {"loss": loss}), **trainer.progress_bar_metrics}
+        self._stages[0].advance(trainer.global_step, ", ".join(f"{key} {value:.3f}" for key, value in figures.items()))
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start("Scoring", 0, int(self.total_val_batches))
+
+    def on_validation_batch_end(self, *_: Any) -> None:  # type: ignore[override]
+        self._stages[-1].advance(self._stages[-1].done + 1)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        while self._stages:
+            self._finish()
+
+    def _start(self, name: str, first: int, total: int) -> None:
+        is_terminal = sys.stderr.isatty()
+        self._stages.append(_Stage(name, first, total, is_drawn=self._is_enabled and is_terminal))
+        if len(self._stages) == 1 and self._is_enabled and not is_terminal:
+            self._cleanup.enter_context(heartbeat(lambda: str(self._stages[-1])))
+
+    def _finish(self) -> None:
+        if len(self._stages) == 1:
+            self._cleanup.close()
+        self._stages.pop().bar.close()
