@@ -1,7 +1,6 @@
 """Registers each op with `torch.library`, and chooses among its definition, its CPU kernel and its Triton kernel."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -64,25 +63,30 @@ def operator[Op: Callable[..., Any]](
         name, family = definition.__name__.lstrip("_"), definition.__module__.rpartition(".")[2]
         parameters = signature(definition).parameters.values()
         needs_contiguous = [
-            parameter.annotation in (Tensor, Tensor | None) and parameter.name not in strided
-            for parameter in parameters
+            position
+            for position, parameter in enumerate(parameters)
+            if parameter.annotation in (Tensor, Tensor | None) and parameter.name not in strided
         ]
 
         @cache
-        def launcher(chosen: Backend) -> Callable[..., Any] | None:
+        def launcher(chosen: Backend) -> Any:
             if chosen == "torch":
                 return None
             module = definition.__module__.replace(".ops.", f".ops.{_FOLDERS[chosen]}.")
             return getattr(import_module(module), name, None) if find_spec(module) else None
 
-        def run_kernel(chosen: Backend, *args: Any) -> Any:
-            first, launch = args[0], cast(Callable[..., Any], launcher(chosen))
-            pairs = zip(args, needs_contiguous, strict=True)
-            args = tuple([arg.contiguous() if copy and arg is not None else arg for arg, copy in pairs])
+        def run_kernel(chosen: Backend, *given: Any) -> Any:
+            launch, args = launcher(chosen), list(given)
+            for position in needs_contiguous:
+                if args[position] is not None:
+                    args[position] = args[position].contiguous()
             if allocate is None:
                 return launch(*args)
             outputs = allocate(*args)
-            with torch.cuda.device_of(first) if first.is_cuda else nullcontext():
+            if args[0].is_cuda:
+                with torch.cuda.device_of(args[0]):
+                    launch(outputs, *args)
+            else:
                 launch(outputs, *args)
             return outputs
 

@@ -32,6 +32,7 @@ _TRANSPOSED_TABLE_SIZE = _BLOCK_M * LANES
 _BLOCK_K = 96  # words along the reduction axis, so that a block of a weight panel stays in L1
 _MAX_TASK_ROWS = 2048
 _MIN_TILES_PER_THREAD = 8  # with fewer, each panel of a tile becomes a separate task
+_NO_TABLE = np.empty((0, 0), np.int32)
 
 
 def multiply(
@@ -57,7 +58,7 @@ def multiply(
     edges = panel_edges(d)
     panels = len(edges) - 1
     block_m, items, grain = _choose_tiling(rows, words.shape[1] * d, panels, is_dense=table is None)
-    indices = np.empty((0, 0), np.int32) if table is None else as_array(table.int())
+    indices = _NO_TABLE if table is None else as_array(table.int())
     out_of_range = np.zeros(1, bool)
     _multiply_kernel[items, grain](
         out, words, packed(pack, weight, bf16_pairs, mirrored), edges, indices, indices.view(np.float32),

@@ -15,13 +15,13 @@ def batch_norm(
 ) -> None:  # fmt: skip
     normalized, mean, rstd = out
     valid = _valid_rows(x, num_valid)
-    parts = _partial_sums(valid)
-    _moments_kernel[by_rows(valid)](parts, valid)
-    variance = torch.empty_like(mean)
-    _statistics_kernel.serial(mean, rstd, variance, parts, valid, float(eps))
-    if valid.shape[0] > 1:
-        running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-        running_var.lerp_(variance.to(running_var.dtype), momentum)
+    launch, rows, parts = by_rows(valid), as_array(valid), _partial_sums(valid)
+    _moments_kernel[launch](parts, rows)
+    running = running_mean.float(), running_var.float()
+    _statistics_kernel.serial(mean, rstd, *running, parts, rows, float(momentum), float(eps))
+    for buffer, updated in zip((running_mean, running_var), running, strict=True):
+        if updated is not buffer:
+            buffer.copy_(updated)
     normalize(_valid_rows(normalized, num_valid, clear=True), valid, weight, bias, residual, mean, rstd, relu)
 
 
@@ -119,16 +119,19 @@ def _moments_kernel(task, parts, x):
 
 
 @Kernel
-def _statistics_kernel(task, mean, rstd, unbiased, parts, x, eps):
+def _statistics_kernel(task, mean, rstd, running_mean, running_var, parts, x, momentum, eps):
     rows = len(x)
     for column in range(0, len(mean), LANES):
         total, squares = _totals(parts, column)
         shifted_mean = total / max(1, rows)
         store(mean, 0, column, load(x, 0, column) + shifted_mean if rows else shifted_mean)
-        store(unbiased, 0, column, relu(squares / max(1, rows) - shifted_mean * shifted_mean))
+        store(rstd, 0, column, relu(squares / max(1, rows) - shifted_mean * shifted_mean))
     for column in range(len(mean)):
-        rstd[column] = 1 / np.sqrt(unbiased[column] + eps)
-        unbiased[column] *= rows / max(1, rows - 1)
+        variance = rstd[column]
+        rstd[column] = 1 / np.sqrt(variance + eps)
+        if rows > 1:
+            running_mean[column] += momentum * (mean[column] - running_mean[column])
+            running_var[column] += momentum * (variance * rows / (rows - 1) - running_var[column])
 
 
 @Kernel
