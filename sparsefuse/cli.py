@@ -67,6 +67,11 @@ def _parser() -> argparse.ArgumentParser:
             help="override config values, such as data.root=/data/s3dis",
         )
 
+    pool = commands.add_parser("pool", help="give one score for the folds of a cross-validation")
+    pool.add_argument("folds", nargs="+", metavar="DIR", help="work folders of train or test")
+    pool.add_argument("--json", metavar="FILE", help="also write the scores to this new file")
+    pool.set_defaults(run=_pool)
+
     predict = commands.add_parser("predict", help="label scans with a checkpoint")
     predict.add_argument("checkpoint", help=f"a file, or a shipped model: {', '.join(MODELS)}")
     predict.add_argument("scans", nargs="+", metavar="SCAN", help="files, or folders of them")
@@ -181,6 +186,12 @@ def _test(args: argparse.Namespace) -> None:
 
     noise = {} if args.noise is None else {"evaluation.noise": args.noise}
     test(args.checkpoint, args.work_dir, parse_options(args.cfg_options) | noise, args.variations)
+
+
+def _pool(args: argparse.Namespace) -> None:
+    from sparsefuse.training.folds import pool_folds
+
+    pool_folds([Path(fold) for fold in args.folds], args.json and Path(args.json))
 
 
 def _predict(args: argparse.Namespace) -> None:

@@ -51,8 +51,8 @@ SECTIONS = [
     (
         "Augmentations",
         "data.augment",
-        "RandomTurnAndFlip RandomRotate RandomScale RandomShift RandomJitter RandomDropout RandomCrop "
-        "SphereCrop ColorJitter Mix3D",
+        "RandomTurnAndFlip RandomRotate RandomScale RandomShift RandomJitter ElasticDistortion RandomDropout "
+        "RandomCrop SphereCrop ColorJitter ColorAutoContrast ColorDropout Mix3D",
     ),
     (
         "Augmentations for real scans",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
+import torch
 from annotated_types import Interval
 
 from sparsefuse.data.cloud import Cloud
@@ -14,6 +15,7 @@ from sparsefuse.registry import register
 from sparsefuse.validation import Fraction, FractionBelowOne, PositiveFloat, PositiveInt, validated
 
 Augmentation = Callable[[Cloud, np.random.Generator], None]
+_NOISE_CELLS = 32  # after which an elastic distortion repeats, so that its cost does not grow with a sample's extent
 
 
 class Symmetry:
@@ -106,6 +108,31 @@ class RandomJitter:
 @register("augmentation")
 @validated
 @dataclass(frozen=True)
+class ElasticDistortion:
+    """Warps the points by a smooth random field, as in Choy et al. Normals stay as they are.
+
+    The field is Gaussian noise on a grid of `granularity` metres, blurred and multiplied by `magnitude`. That moves a
+    point by about a tenth of `magnitude` along each axis.
+    """
+
+    granularity: PositiveFloat = 0.2
+    magnitude: PositiveFloat = 0.4
+    probability: Fraction = 0.95
+
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
+        if rng.random() < self.probability:
+            noise = rng.standard_normal((3, *[_NOISE_CELLS] * 3), np.float32)
+            for axis in (1, 2, 3) * 2:
+                noise = (np.roll(noise, -1, axis) + noise + np.roll(noise, 1, axis)) / 3
+            tile = torch.from_numpy(np.pad(noise, [(0, 0), *[(0, 1)] * 3], "wrap"))
+            place = torch.from_numpy(sample.coord / (self.granularity * _NOISE_CELLS) % 1 * 2 - 1).float()
+            shift = torch.nn.functional.grid_sample(tile[None], place[None, None, None], align_corners=True)
+            sample.coord += self.magnitude * shift.flatten(0, 3).T.numpy()
+
+
+@register("augmentation")
+@validated
+@dataclass(frozen=True)
 class RandomDropout:
     """Removes a random share of the points, from none up to `share`."""
 
@@ -164,6 +191,35 @@ class ColorJitter:
         if "color" in sample:
             sample.color *= 1 + rng.uniform(-self.brightness, self.brightness)
             sample.color += rng.uniform(-self.shift, self.shift, 3)
+
+
+@register("augmentation")
+@validated
+@dataclass(frozen=True)
+class ColorAutoContrast:
+    """Blends the colours, by a random share, with a copy in which each channel is stretched to the full range."""
+
+    probability: Fraction = 0.2
+
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
+        if "color" in sample and rng.random() < self.probability:
+            share = rng.random()
+            for channel in sample.color.T:
+                if spread := np.ptp(channel):
+                    channel += share * ((channel - channel.min()) / spread - channel)
+
+
+@register("augmentation")
+@validated
+@dataclass(frozen=True)
+class ColorDropout:
+    """Makes the share `probability` of the samples grey, which the feature `color` gives as zero."""
+
+    probability: Fraction = 0.2
+
+    def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
+        if "color" in sample and rng.random() < self.probability:
+            sample.color[:] = 0.5
 
 
 @register("augmentation")

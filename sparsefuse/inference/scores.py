@@ -1,6 +1,6 @@
 """Scores from counts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -14,23 +14,29 @@ def class_scores(confusion: np.ndarray, classes: Sequence[str], set_aside: np.nd
 
     `set_aside` [truth] counts the points that got no prediction, which are misses.
     """
-    hits, guesses = confusion.diagonal().tolist(), confusion.sum(0).tolist()
-    truths = (confusion.sum(1) + set_aside).tolist()
+    counts = np.column_stack([confusion.diagonal(), confusion.sum(1) + set_aside, confusion.sum(0)])
+    return scores_from_counts(dict(zip(classes, counts.tolist(), strict=True)))
+
+
+def scores_from_counts(counts: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+    """From each class's number of points that are right, that are truly in it, and that are predicted to be."""
+    hits, truths, guesses = map(sum, zip(*counts.values(), strict=True))
     per_class = {
         name: {"iou": hit / (truth + guess - hit), "accuracy": hit / truth, "points": truth}
-        for name, hit, truth, guess in zip(classes, hits, truths, guesses, strict=True)
+        for name, (hit, truth, guess) in counts.items()
         if truth
     }
     if not per_class:
         raise InputError("no validation point has a label, so there is nothing to score")
     return {
         "miou": fmean(row["iou"] for row in per_class.values()),
-        "oa": sum(hits) / sum(truths),
+        "oa": hits / truths,
         "macc": fmean(row["accuracy"] for row in per_class.values()),
         "per_class": per_class,
-        "absent_classes": [name for name in classes if name not in per_class],
-        "points": sum(truths),
-        "isolated_points": int(np.sum(set_aside)),
+        "absent_classes": [name for name in counts if name not in per_class],
+        "points": truths,
+        "isolated_points": truths - guesses,
+        "counts": dict(counts),
     }
 
 

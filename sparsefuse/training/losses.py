@@ -29,6 +29,7 @@ class CrossEntropy(nn.Module):
     """The sum of every head's cross-entropy (PVC section 3.2).
 
     `jaccard` weighs an added term, one minus the soft IoU of the classes in the batch, which favours rare classes.
+    `lovasz` weighs the Lovász-softmax loss (Berman et al.), which has the same aim and is taken on each rank alone.
     `weights` holds one for each class, and `smoothing` moves that share of each label to all classes.
     A point with a partial label adds minus the logarithm of its classes' total probability, unweighted.
     In a distributed run it is the loss of all ranks' batches as one.
@@ -43,9 +44,10 @@ class CrossEntropy(nn.Module):
         weights: Any = None,
         smoothing: float = 0.0,
         partial_labels: Sequence[Sequence[int]] = (),
+        lovasz: float = 0.0,
     ) -> None:
         super().__init__()
-        self.jaccard, self.smoothing = jaccard, smoothing
+        self.jaccard, self.lovasz, self.smoothing = jaccard, lovasz, smoothing
         self.register_buffer("weights", None if weights is None else torch.tensor(weights), persistent=False)
         # For each partial label, its classes, and the first of them again to fill the row.
         width = max(map(len, partial_labels), default=0)
@@ -69,14 +71,13 @@ class CrossEntropy(nn.Module):
             loss, is_known = loss - (log_total * is_partial).sum(), is_labelled & ~(is_partial & is_allowed)
         loss, count = sum_over_ranks(torch.stack([loss, is_labelled.sum().to(loss.dtype)]))
         loss = loss / count.clamp(min=1)
-        if not self.jaccard:
+        if not (self.jaccard or self.lovasz):
             return loss
         probability = by_class(prediction.logits).softmax(0) * is_known
         truth = label == torch.arange(heads.shape[1], device=label.device)[:, None]
-        sums = (probability * truth).sum(1), probability.sum(1), truth.sum(1).to(probability.dtype)
-        overlap, guessed, true = sum_over_ranks(torch.stack(sums))
-        iou, present = overlap / (guessed + true - overlap).clamp(min=1), true > 0
-        return loss + self.jaccard * ((1 - iou) * present).sum() / present.sum().clamp(min=1)
+        for weight, term in ((self.jaccard, _soft_jaccard), (self.lovasz, _lovasz)):
+            loss = loss + weight * term(probability, truth) if weight else loss
+        return loss
 
     def _is_allowed(self, label: Tensor, num_classes: int) -> Tensor:
         """Bool [classes, N]. A point without a partial label gets the classes of the first."""
@@ -85,3 +86,23 @@ class CrossEntropy(nn.Module):
             1, self.allowed, True
         )
         return table.T[:, (IGNORE - 1 - label).clamp(min=0)]
+
+
+def _soft_jaccard(probability: Tensor, truth: Tensor) -> Tensor:  # [classes, N], bool [classes, N] -> []
+    sums = (probability * truth).sum(1), probability.sum(1), truth.sum(1).to(probability.dtype)
+    overlap, guessed, true = sum_over_ranks(torch.stack(sums))
+    return _mean_of_present(1 - overlap / (guessed + true - overlap).clamp(min=1), true)
+
+
+def _lovasz(probability: Tensor, truth: Tensor) -> Tensor:  # [classes, N], bool [classes, N] -> []
+    """Takes a class's points from the largest error down, and weighs each by the IoU lost if it too is wrong."""
+    errors, order = (truth.to(probability.dtype) - probability).abs().sort(dim=1, descending=True, stable=True)
+    is_true, true = truth.gather(1, order), truth.sum(1, keepdim=True)
+    overlap, union = true - is_true.cumsum(1), true + (~is_true).cumsum(1)
+    iou = overlap.to(errors.dtype) / union.clamp(min=1)
+    return _mean_of_present((errors * -iou.diff(prepend=iou.new_ones((len(iou), 1)))).sum(1), true[:, 0])
+
+
+def _mean_of_present(losses: Tensor, counts: Tensor) -> Tensor:  # [classes], [classes] -> []
+    is_present = counts > 0
+    return (losses * is_present).sum() / is_present.sum().clamp(min=1)

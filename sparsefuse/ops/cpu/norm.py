@@ -1,7 +1,6 @@
 """Batch normalisation. Forward and backward each take two passes: one for partial sums, and one to apply them."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sparsefuse.ops.cpu.runtime import Kernel, accumulators, as_array, by_rows, helper, or_empty
