@@ -220,7 +220,7 @@ def _check(config: DictConfig) -> None:
     values = as_dict(config)
     for key, value in values.items():
         if key == "optimizer" and isinstance(value, dict):
-            _check_optimizer(**value)
+            _check_optimizer(value)
         elif key in _PARTS:
             resolve(value, _PARTS[key], key)
         elif key not in _DEFAULTS:
@@ -233,9 +233,10 @@ def _check(config: DictConfig) -> None:
         section(**check_arguments(section, settings[key], key))
 
 
-def _check_optimizer(groups: Any = (), **spec: Any) -> None:
+def _check_optimizer(spec: dict[Any, Any]) -> None:
+    groups = spec.pop("groups", [])
     resolve(spec, "optimizer", "optimizer")
-    for position, group in enumerate(groups):
+    for position, group in enumerate(groups if isinstance(groups, list) else [None]):
         if not (isinstance(group, dict) and isinstance(group.pop("match", None), str)):
             raise InputError("optimizer.groups must list dicts with a `match` for parameters' names, such as 'head.*'")
         resolve(spec | group, "optimizer", f"optimizer.groups.{position}")

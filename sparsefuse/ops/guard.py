@@ -6,12 +6,11 @@ A family is a module of `kernels/`. It is checked at its first use with each typ
 import hashlib
 import logging
 from contextlib import suppress
-from functools import cache
 from importlib import import_module
-from pathlib import Path
 
 import torch
 
+from sparsefuse.ops.sources import sources_digest
 from sparsefuse.process import cache_root
 
 _REMEDIES = {
@@ -85,12 +84,5 @@ def _device_name(device: torch.device) -> str:
 
 
 def _record_name(family: str, device: torch.device, dtype: torch.dtype) -> str:
-    versions = _device_name(device), torch.__version__, import_module("triton").__version__, _sources_digest()
+    versions = _device_name(device), torch.__version__, import_module("triton").__version__, sources_digest("kernels")
     return f"{family}-{hashlib.sha256(repr((*versions, dtype)).encode()).hexdigest()[:16]}"
-
-
-@cache
-def _sources_digest() -> str:
-    folder = Path(__file__).parent
-    files = sorted([*folder.glob("*.py"), *folder.glob("kernels/*.py")])
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

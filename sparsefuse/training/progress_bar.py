@@ -58,7 +58,8 @@ class RunProgress(ProgressBar):
         self._stages[0].advance(trainer.global_step, ", ".join(f"{key} {value:.3f}" for key, value in figures.items()))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start("Scoring", 0, int(self.total_val_batches))
+        steps = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._start("Scoring", 0, int(sum(steps)))
 
     def on_validation_batch_end(self, *_: Any) -> None:  # type: ignore[override]
         self._stages[-1].advance(self._stages[-1].done + 1)

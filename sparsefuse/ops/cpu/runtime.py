@@ -10,7 +10,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -25,15 +24,14 @@ from torch import Tensor
 
 from sparsefuse.ops.cpu.simd import FEATURES, round_up_to_lanes
 from sparsefuse.ops.cpu.threads import GOMP_PARALLEL
+from sparsefuse.ops.sources import sources_digest
 
 # Numba's runtime (NRT) is off, so a kernel cannot allocate and its threads share no reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SCALAR_TYPES = {int, bool, float, np.float32, np.int64, np.uint64}
 _TASK_ELEMENTS = 1 << 16  # elements per task, for a kernel that only streams through memory
 _ROW_GAP = 32  # float32 values in the pair of cache lines that a processor fetches together
-_OPS_FOLDER = Path(__file__).parents[1]  # a kernel's constants and helpers may come from any of these files
-_SOURCE_FILES = sorted([*_OPS_FOLDER.glob("*.py"), *_OPS_FOLDER.glob("cpu/*.py")])
-_SOURCES_HASH = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCE_FILES))).digest()
+_SOURCES_DIGEST = sources_digest("cpu")  # as they were imported, whatever is installed later
 
 # Decorators for functions that kernels call. LLVM inlines a `helper`; a `routine` is too long for that.
 helper = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
@@ -172,7 +170,7 @@ def _compile(body: Callable[..., None], key: tuple) -> Callable[..., None]:
     """
     args = types.Tuple([_numba_type(kind) for kind in key])
     entry = FunctionType(_entry.__code__, {"__name__": __name__, "run_tasks": _task_runner(body)})
-    digest = hashlib.sha256(_SOURCES_HASH + f"{body.__module__} {args} {FEATURES}".encode()).hexdigest()[:20]
+    digest = hashlib.sha256(f"{_SOURCES_DIGEST} {body.__module__} {args} {FEATURES}".encode()).hexdigest()[:20]
     entry.__qualname__ = f"{body.__name__}_{digest}"
     dispatcher = numba.njit(**_OPTIONS)(entry)
     with suppress(RuntimeError):  # no folder can be written to, so each process compiles for itself
