@@ -94,7 +94,7 @@ _PARTS = {
 }
 _SETTINGS = {"loader": LoaderSettings, "evaluation": EvaluationSettings, "postprocess": PostprocessSettings}
 _DEFAULTS = asdict(_RunSettings())
-_PATH_KEY = re.compile(r"(^|[._])(root|cache|init_from|dir|dirpath|folder|path|file)$")
+_PATH_KEY = re.compile(r"init_from|data\.(\w+_)?(root|cache|dir|folder|path|file)")
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
 
@@ -145,7 +145,7 @@ def parse_options(options: Iterable[str], flag: str = "--cfg-options") -> dict[s
         if not (key and equals):
             raise InputError(f"{flag} takes KEY=VALUE, not '{option}'")
         value = _parse_value(text)
-        is_path = _PATH_KEY.search(key) and type(value) in (int, float)  # such as a folder called 2024_01_15
+        is_path = _PATH_KEY.fullmatch(key) and type(value) in (int, float)  # such as a folder called 2024_01_15
         overrides[key] = text if is_path else value
     return overrides
 

@@ -118,6 +118,7 @@ def test_option_values():
 def test_a_folder_whose_name_looks_like_a_number(name):
     config = sf.load_config("sparsefuse_s3dis", parse_options([f"data.root={name}", "trainer.max_steps=10_000"]))
     assert (config.data.root, config.trainer.max_steps) == (name, 10_000)
+    assert parse_options(["path=11", "loss.weights.path=2"]) == {"path": 11, "loss.weights.path": 2}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The checkpoint format: a Lightning checkpoint with one more entry, from which the model can be rebuilt."""
 
 import pickle
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -159,7 +160,7 @@ def _outline(spec: dict[str, Any], num_weights: int) -> nn.Module | None:
         try:
             return build(spec, kind="model")
         except (RuntimeError, TypeError) as error:
-            if "meta" not in str(error).lower():
+            if not re.search("meta (tensor|device)", str(error)):
                 raise
             return None
 

@@ -8,7 +8,7 @@ from lightning.pytorch import callbacks, loggers
 
 from sparsefuse.registry import build, register, takes
 
-for _name in ("DeviceStatsMonitor", "EarlyStopping", "EMAWeightAveraging", "ModelCheckpoint", "WeightAveraging"):
+for _name in ("EarlyStopping", "EMAWeightAveraging", "ModelCheckpoint", "WeightAveraging"):
     register("callback")(getattr(callbacks, _name))
 for _name in ("CSVLogger", "MLFlowLogger", "TensorBoardLogger", "WandbLogger"):
     register("logger")(getattr(loggers, _name))

@@ -14,22 +14,24 @@ from sparsefuse.training.module import TrainingModule
 
 
 class _Stage:
-    """Training or scoring, and the steps that it has done since it started at the step `first`."""
+    """Training or scoring, which starts when `done` of its `total` steps are done."""
 
-    def __init__(self, name: str, first: int, total: int, is_drawn: bool) -> None:
-        self.name, self.first, self.total, self.started = name, first, total, monotonic()
-        self.done, self.figures = first, ""
-        self.bar = tqdm(desc=name, initial=first, total=total, unit="step", leave=None, disable=not is_drawn)
+    def __init__(self, name: str, done: int, total: int, is_drawn: bool) -> None:
+        self.name, self.done, self.total, self.figures = name, done, total, ""
+        self._clock: tuple[int, float] | None = None  # a step and its time: not the start, since kernels then compile
+        self.bar = tqdm(desc=name, initial=done, total=total, unit="step", leave=None, disable=not is_drawn)
 
     def advance(self, done: int, figures: str = "") -> None:
         self.bar.set_postfix_str(figures, refresh=False)
         self.bar.update(done - self.done)
         self.done, self.figures = done, figures
+        self._clock = self._clock or (done, monotonic())
 
     def __str__(self) -> str:
         parts = [f"{self.name}: step {self.done:,} of {self.total:,}", self.figures]
-        if self.done > self.first:
-            seconds_per_step = (monotonic() - self.started) / (self.done - self.first)
+        first, started = self._clock or (self.done, 0.0)
+        if self.done > first:
+            seconds_per_step = (monotonic() - started) / (self.done - first)
             parts.append(f"{tqdm.format_interval(seconds_per_step * (self.total - self.done))} left")
         return ", ".join(filter(None, parts))
 
