@@ -22,5 +22,5 @@ loss = dict(jaccard=4.0)
 optimizer = dict(type="Muon", lr=1.5e-2, weight_decay=0.1)
 schedule = dict(_delete_=True, type="WarmupCosine")
 freeze_norms = 0.3
-evaluation = dict(overlap=0.5)
-trainer = dict(max_epochs=18, check_val_every_n_epoch=6)
+evaluation = dict(overlap=0.5, votes=4)
+trainer = dict(max_epochs=20, check_val_every_n_epoch=20)
