@@ -1,3 +1,5 @@
+import platform
+
 import numpy as np
 import pytest
 import torch
@@ -38,6 +40,16 @@ def test_a_gradient_of_low_rank_stays_bounded(device):
 @pytest.mark.parametrize("size", [1e-15, 1e-24, 1e-40])
 def test_a_momentum_that_has_faded_away_takes_no_step(size, device):
     assert orthogonalized(torch.randn(1, 16, 256, device=device) * size).abs().max() < 0.01
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="others are not slowed by subnormal numbers")
+def test_a_fading_momentum_reaches_zero_and_the_threads_keep_their_subnormals(two_threads):
+    """Rounding would hold it at a subnormal value for ever, where each step takes many times as long."""
+    weights, grads, means = ([torch.full((16, 32), value) for _ in range(8)] for value in (1.0, 0.0, 1e-37))
+    for _ in range(30):
+        muon_step(weights, grads, means, 0.9, 1.0, 0.01)
+    assert not torch.stack(means).view(torch.int32).any()
+    assert (torch.full((1 << 20,), 1e-37) * 1e-3).view(torch.int32).all()
 
 
 def test_muon_is_adamw_on_narrow_weights_and_ignores_the_layout_of_wide_ones():

@@ -20,6 +20,7 @@ from sparsefuse.ops.cpu.small import (
     symmetric_product,
     transpose_into,
 )
+from sparsefuse.ops.cpu.subnormals import flush_subnormals, restore_float_mode
 from sparsefuse.ops.muon import EPS, NS_STEPS, QUINTIC
 
 _SLICE_LENGTH = 192  # rows or columns in one slice of a weight's longer side
@@ -169,6 +170,7 @@ def _step_kernel(task, table, thread_buffers, momentum, decay, rate):
 
     Each thread has four buffers. The first holds the Gram matrix throughout, and each step reuses the others.
     """
+    float_mode = flush_subnormals()  # a dead unit's momentum fades through them, and its powers do so far sooner
     entry = table[task.id]
     buffers = thread_buffers[task.thread]
     rows, columns = entry[3], entry[4]
@@ -188,3 +190,4 @@ def _step_kernel(task, table, thread_buffers, momentum, decay, rate):
 
     step_size = rate * (-np.sqrt(long_side) * scale)
     _update_weight(weight, grad, mean, gram, momentum, decay, step_size, buffers)
+    restore_float_mode(float_mode)
