@@ -121,7 +121,7 @@ class ElasticDistortion:
 
     def __call__(self, sample: Cloud, rng: np.random.Generator) -> None:
         if rng.random() < self.probability:
-            noise = rng.standard_normal((3, *[_NOISE_CELLS] * 3), np.float32)
+            noise: np.ndarray = rng.standard_normal((3, *[_NOISE_CELLS] * 3), np.float32)
             for axis in (1, 2, 3) * 2:
                 noise = (np.roll(noise, -1, axis) + noise + np.roll(noise, 1, axis)) / 3
             tile = torch.from_numpy(np.pad(noise, [(0, 0), *[(0, 1)] * 3], "wrap"))
