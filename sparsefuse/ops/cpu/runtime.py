@@ -75,7 +75,7 @@ class Kernel:
         self._launch(1, 1, *args)
 
     def _launch(self, size: int, grain: int, *args: Any) -> None:
-        args, key = _convert_arguments(args)
+        args, key = zip(*map(_convert_argument, args), strict=True)
         if (entry := self._entries.get(key)) is None:
             entry = self._entries[key] = _compile(self._body, key)
         threads = torch.get_num_threads() if size > grain else 1
@@ -116,28 +116,21 @@ def _empty(ndim: int, dtype: torch.dtype) -> np.ndarray:
     return as_array(torch.empty((0,) * ndim, dtype=dtype, device="cpu"))
 
 
-def _convert_arguments(args: tuple) -> tuple[tuple, tuple]:
-    """Returns the values to pass to a kernel, and for each a hashable key from which `_numba_type` derives its type.
-
-    A small network spends a tenth of its time here, so it is one loop with no call that can be spared.
-    """
-    values, keys = [], []
-    for arg in args:
-        key: Any = type(arg)
-        if key is tuple:
-            key = types.UniTuple(types.intp, len(arg))
-        elif key not in _SCALAR_TYPES:
-            layout = "C"
-            if key is Strided:
-                arg, layout = arg.values, "A"
-            if not isinstance(arg, np.ndarray):
-                arg = as_array(arg)
-            flags = arg.flags
-            assert flags.c_contiguous or layout == "A"
-            key = arg.dtype, arg.ndim, layout, not flags.writeable
-        values.append(arg)
-        keys.append(key)
-    return tuple(values), tuple(keys)
+def _convert_argument(arg: Any) -> tuple[Any, Any]:
+    """Returns the value to pass to a kernel, and a hashable key from which `_numba_type` derives its type."""
+    kind = type(arg)
+    layout = "C"
+    if kind in _SCALAR_TYPES:
+        return arg, kind
+    if kind is tuple:
+        return arg, types.UniTuple(types.intp, len(arg))
+    if kind is Strided:
+        arg = arg.values
+        layout = "A"
+    array = arg if isinstance(arg, np.ndarray) else as_array(arg)
+    flags = array.flags
+    assert flags.c_contiguous or layout == "A"
+    return array, (array.dtype, array.ndim, layout, not flags.writeable)
 
 
 def _numba_type(kind: Any) -> Any:
